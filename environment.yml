@@ -1,0 +1,22 @@
+# conda env create -f environment.yml && conda activate rldiag && jupyter lab notebooks/00_start_here.ipynb
+name: rldiag
+channels:
+  - conda-forge
+  - nodefaults
+dependencies:
+  - python=3.11
+  - pytorch-cpu=2.13
+  - gymnasium
+  - ipywidgets
+  - jinja2
+  - jupyterlab
+  - matplotlib-base
+  - nbval
+  - pandas
+  - pytest
+  - tensorboard
+  - pip
+  - pip:
+      - stable-baselines3
+      - sb3-contrib
+      - -e .

@@ -1,0 +1,89 @@
+#!/usr/bin/env python3
+"""Install rldiag into .venv if need be, then open the notebooks or run the tests.
+
+This file runs before anything is installed, so it uses the standard library only.
+"""
+
+import argparse
+import hashlib
+import os
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".venv"
+BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
+PYTHON = str(BIN / "python")
+NBVAL = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=120"]
+
+
+def run(*command: str) -> int:
+    # Kernels and tools are looked up on PATH, and must be the ones in .venv.
+    path = os.pathsep.join([str(BIN), os.environ.get("PATH", "")])
+    with subprocess.Popen(command, cwd=ROOT, env={**os.environ, "PATH": path}) as process:
+        while True:
+            try:
+                return process.wait()
+            except KeyboardInterrupt:
+                continue  # The child got the same Ctrl-C, and JupyterLab asks before it quits.
+
+
+def install() -> None:
+    wanted = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
+    digest = hashlib.sha256(wanted + bytes(ROOT)).hexdigest()
+    stamp = VENV / "rldiag-installed"
+    if stamp.exists() and stamp.read_text() == digest:
+        return
+    print("Installing into .venv. This takes a few minutes, once.", flush=True)
+    venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
+    if run(PYTHON, "-m", "pip", "install", "--quiet", "-c", "constraints.txt", "-e", ".[lab,dev]"):
+        sys.exit("The install failed; pip's message is above. Run the same command to try again.")
+    stamp.write_text(digest)
+
+
+def lab(extra: list[str]) -> int:
+    first = "notebooks/00_start_here.ipynb"
+    as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
+    options = ["--ip=127.0.0.1", f"--LabApp.default_url=/lab/tree/{first}", *as_root]
+    return run(PYTHON, "-m", "jupyterlab", *options, *extra)
+
+
+def test(extra: list[str]) -> int:
+    pytest = [PYTHON, "-m", "pytest", "-q", "-n", "2", "--dist", "loadscope", *NBVAL]
+    steps = {
+        "ruff check": [PYTHON, "-m", "ruff", "check", "."],
+        "ruff format": [PYTHON, "-m", "ruff", "format", "--check", "."],
+        "mypy": [PYTHON, "-m", "mypy"],
+        "import rules": [str(BIN / "lint-imports")],
+        "tests and notebooks": [*pytest, "tests", "notebooks", *extra],
+    }
+    failed = [name for name, command in steps.items() if run(*command)]
+    if failed:
+        print("Failed:", ", ".join(failed))
+    return 1 if failed else 0
+
+
+def notebooks(extra: list[str]) -> int:
+    return run(PYTHON, "scripts/refresh_notebooks.py", *extra)
+
+
+def main() -> int:
+    commands = {"lab": lab, "test": test, "notebooks": notebooks}
+    parser = argparse.ArgumentParser(description="Install rldiag into .venv if need be, then run a command.")
+    parser.add_argument(
+        "command",
+        choices=commands,
+        help="lab: open JupyterLab; test: run every check; notebooks: run and save them with their pictures",
+    )
+    parser.add_argument("extra", nargs=argparse.REMAINDER, help="passed on to the command")
+    arguments = parser.parse_args()
+    if sys.version_info < (3, 11):  # noqa: UP036 (any Python can start this file)
+        sys.exit(f"rldiag needs Python 3.11 or later; this is {sys.version.split()[0]}.")
+    install()
+    return commands[arguments.command](arguments.extra)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

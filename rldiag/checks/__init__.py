@@ -1,0 +1,1 @@
+"""Evidence in, findings out. Each family of checks keeps its codes' explanations beside it."""

@@ -1,0 +1,1 @@
+"""Are a rollout's advantages right, and if not, which mistakes reproduce them?"""

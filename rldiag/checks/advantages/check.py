@@ -1,0 +1,163 @@
+"""Judge rollouts, a batch at a time, and enter the verdicts in a ledger."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby
+
+import numpy as np
+
+from rldiag import returns
+from rldiag.checks.advantages import wording
+from rldiag.checks.advantages.comparison import Comparison, Discount
+from rldiag.checks.advantages.mistakes import (
+    BOOTSTRAP_ROUNDED,
+    DISCOUNT_MISMATCH,
+    DONES_SHIFTED,
+    FAMILIES,
+    FAULTS,
+    UNEXPLAINED_MISMATCH,
+    Family,
+    Mistake,
+)
+from rldiag.checks.advantages.search import Explanation, Fit, healthy_fit, smallest_fits, try_explanation
+from rldiag.checks.ledger import Ledger, Sighting
+from rldiag.evidence.arrays import Array
+from rldiag.evidence.rollout import Rollout, side_by_side
+
+SAME_NUMBERS = "on this data the mistake would give the same numbers as the right code"
+UNJUDGED = "the advantages differ in a way that no known mistake explains"
+
+
+class AdvantageCheck:
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._known: list[Explanation] = []
+        self._had_chances: set[str] = set()
+        self._unexplained = 0
+        self._exhibits: list[Rollout] = []
+
+    def examine(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
+        """Returns the rollouts in which a fault was seen for the first time."""
+        self._exhibits = []
+        for _, alike in groupby(rollouts, lambda one: (one.rewards.shape, one.gamma, one.gae_lambda)):
+            self._examine_alike(list(alike))
+        return self._exhibits
+
+    def _examine_alike(self, rollouts: list[Rollout]) -> None:
+        # Short rollouts each fit several mistakes, so they are judged together where one account serves all.
+        together = Comparison(side_by_side(rollouts))
+        if fit := healthy_fit(together):
+            return self._enter([fit], rollouts)
+        if len(rollouts) > 1:
+            fits = [healthy_fit(Comparison(rollout)) for rollout in rollouts]
+            sick = [rollout for rollout, fit in zip(rollouts, fits, strict=True) if not fit]
+            if sick and self._explain(rollouts):
+                return None
+            for rollout, fit in zip(rollouts, fits, strict=True):
+                if fit:
+                    self._enter([fit], [rollout])
+            if 1 < len(sick) < len(rollouts) and self._explain(sick):
+                return None
+            rollouts = sick
+        for rollout in rollouts:
+            if not self._explain([rollout]):
+                self._enter_unexplained(rollout)
+        return None
+
+    def _explain(self, rollouts: list[Rollout]) -> bool:
+        comparison = Comparison(side_by_side(rollouts))
+        fits = [fit for known in self._known if (fit := try_explanation(comparison, known))]
+        # A failed search is slow, so after the first few it is repeated only at doubling intervals.
+        if not fits and self._unexplained & (self._unexplained - 1) == 0:
+            fits = smallest_fits(comparison)
+        if fits:
+            self._known = [fit.explanation for fit in fits]
+            self._enter(fits, rollouts)
+        return bool(fits)
+
+    def _enter(self, fits: list[Fit], rollouts: list[Rollout]) -> None:
+        fit = fits[0]
+        rollout = fit.comparison.rollout
+        made = {mistake.fault.code: mistake for mistake in fit.explanation.mistakes}
+        # A row of zeros is what every mistake gives too.
+        self._ledger.examined(UNEXPLAINED_MISMATCH, np.count_nonzero(abs(rollout.rewards) + abs(rollout.values)))
+        self._ledger.skip([UNEXPLAINED_MISMATCH], "every reward and value is zero")
+        for family in FAMILIES:
+            chances, code = family.chances(rollout), family.fault.code
+            if chances.any():
+                self._had_chances.add(code)
+            self._ledger.skip([family.fault], SAME_NUMBERS if code in self._had_chances else family.no_chance)
+            if code not in made:
+                self._ledger.examined(family.fault, _would_have_shown(fit, family) if chances.any() else 0)
+                continue
+            self._ledger.examined(family.fault, np.count_nonzero(chances))
+            rivals = [other.explanation.codes for other in fits[1:] if code not in other.explanation.codes]
+            alternatives = sorted({rival for codes in rivals for rival in codes} - made.keys())
+            self._enter_mistake(fit, family, made[code], rollouts, tuple(alternatives))
+
+    def _enter_mistake(
+        self,
+        fit: Fit,
+        family: Family,
+        mistake: Mistake,
+        rollouts: list[Rollout],
+        alternatives: tuple[str, ...],
+    ) -> None:
+        cells = fit.witnesses(mistake)
+        if not cells.any():
+            return
+        count = max(1, _count(cells, family, mistake, fit.comparison.rollout))
+        envs = rollouts[0].rewards.shape[1]
+        which = int(np.flatnonzero(cells.any(axis=0))[0]) // envs
+        columns = slice(which * envs, (which + 1) * envs)
+        first = Comparison(replace(rollouts[which], advantages=fit.comparison.stored[:, columns]))
+        details, evidence = wording.describe(first, cells[:, columns])
+        others = sorted(fit.explanation.codes - {family.fault.code})
+        together = f", with {' and '.join(others)}," if others else ""
+        details["proof"] = f"replaying this mistake{together} reproduces the stored advantages"
+        summary = wording.discount_summary(fit) if family.fault is DISCOUNT_MISMATCH else mistake.summary
+        if family.fault.code not in self._ledger.sightings:
+            self._exhibits.append(rollouts[which])
+        self._ledger.found(family.fault, Sighting(summary, count, details, evidence, alternatives))
+
+    def _enter_unexplained(self, rollout: Rollout) -> None:
+        self._unexplained += 1
+        comparison = Comparison(rollout)
+        cells = ~comparison.match(returns.RIGHT).agrees
+        details, evidence = wording.describe(comparison, cells)
+        if not np.isfinite(rollout.rewards + rollout.values + rollout.advantages).all():
+            details["note"] = "the rollout holds NaN or infinite rewards, values or advantages"
+        summary = "the advantages differ from the reference, and no known mistake reproduces them,"
+        if UNEXPLAINED_MISMATCH.code not in self._ledger.sightings:
+            self._exhibits.append(rollout)
+        self._ledger.skip(FAULTS, UNJUDGED)
+        self._ledger.examined(UNEXPLAINED_MISMATCH, cells.size)
+        self._ledger.found(UNEXPLAINED_MISMATCH, Sighting(summary, int(cells.sum()), details, evidence))
+
+
+def _count(cells: Array, family: Family, mistake: Mistake, rollout: Rollout) -> int:
+    """Turn spoiled cells into the fault's own unit."""
+    if family.fault is DONES_SHIFTED:
+        shift = mistake.changes.get("mask_shift") or mistake.changes["trace_shift"]
+        cells = cells | returns.shifted(cells, -shift, False)
+    return int(np.count_nonzero(cells & family.chances(rollout)))
+
+
+def _would_have_shown(fit: Fit, family: Family) -> int:
+    """How often this fault, added to what the learner does, would have changed a stored number."""
+    explanation, comparison = fit.explanation, fit.comparison
+    if family.fault is DISCOUNT_MISMATCH:
+        declared = comparison.declared
+        other = Discount(declared.gamma - 0.01, declared.trace - 0.01, declared.gamma - 0.01)
+        return int(np.count_nonzero(~comparison.match(explanation.recipe, other).agrees))
+    if family.fault is BOOTSTRAP_ROUNDED:
+        rollout = comparison.rollout
+        bootstrap = rollout.gamma * returns.terms(rollout, explanation.recipe).bootstrap
+        fraction = np.abs(np.modf(rollout.rewards + bootstrap)[0])
+        return int(np.count_nonzero(rollout.timed_out & (bootstrap != 0) & (fraction > comparison.tolerance)))
+    for mistake in family.mistakes:
+        recipe = explanation.recipe.but(**mistake.changes)
+        cells = ~comparison.match(recipe, explanation.discount).agrees
+        if count := _count(cells, family, mistake, comparison.rollout):
+            return count
+    return 0

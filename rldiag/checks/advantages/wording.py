@@ -1,0 +1,92 @@
+"""Put a mismatch into words and a table."""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from rldiag import returns
+from rldiag.checks.advantages.comparison import Comparison, Discount
+from rldiag.checks.advantages.search import Fit
+from rldiag.checks.ledger import EVIDENCE_ROWS
+from rldiag.evidence.arrays import Array, brief, brief_pair
+from rldiag.evidence.rollout import Rollout
+
+
+def wrong_advantages(comparison: Comparison) -> tuple[Array, Array]:
+    """The right advantages, and the cells that differ from them, inherited errors included. Both (T, N)."""
+    rollout = comparison.rollout
+    right = returns.advantages(rollout)
+    tolerance = returns.accumulate(comparison.tolerance, comparison.declared.trace * ~rollout.ended)
+    at_fault = ~comparison.match(returns.RIGHT).agrees
+    return right, at_fault | ~(np.abs(right - comparison.stored) <= tolerance)
+
+
+def first_cell(cells: Array) -> tuple[int, int]:
+    row, env = np.argwhere(cells)[0]
+    return int(row), int(env)
+
+
+def describe(comparison: Comparison, cells: Array) -> tuple[dict[str, str], pd.DataFrame]:
+    """Details and evidence for the (T, N) `cells` of one rollout, at which a mistake happens."""
+    rollout = comparison.rollout
+    right, wrong = wrong_advantages(comparison)
+    row, env = first_cell(cells)
+    stored, expected = brief_pair(comparison.stored[row, env], right[row, env])
+    details = {
+        "first at": f"rollout {rollout.index}, env {env}, row {row}",
+        "env did": _what_the_env_did(rollout, row, env),
+        "stored": f"advantage {stored} on row {row}; expected {expected}",
+        "effect": f"{np.count_nonzero(wrong | cells):,} of that rollout's {wrong.size:,} advantages are wrong",
+    }
+    rows, envs = np.argwhere(cells)[:EVIDENCE_ROWS].T
+    evidence = pd.DataFrame(
+        {
+            "rollout": rollout.index,
+            "env": envs,
+            "row": rows,
+            "reward": rollout.rewards[rows, envs],
+            "terminated": rollout.terminated[rows, envs],
+            "truncated": rollout.truncated[rows, envs],
+            "value": rollout.values[rows, envs],
+            "next_value": rollout.next_values[rows, envs],
+            "stored_advantage": comparison.stored[rows, envs],
+            "expected_advantage": right[rows, envs],
+        }
+    )
+    return details, evidence
+
+
+def _what_the_env_did(rollout: Rollout, row: int, env: int) -> str:
+    paid = f"paid {brief(rollout.rewards[row, env])} on row {row}"
+    if rollout.ended[row, env]:
+        return f"{paid} and ended the episode there ({rollout.ending(row, env)})"
+    if row + 1 == len(rollout.ended):
+        return f"{paid}, the rollout's last, and the episode went on"
+    if rollout.ended[row + 1, env]:
+        reward = brief(rollout.rewards[row + 1, env])
+        return f"{paid}, and ended the episode on row {row + 1} ({rollout.ending(row + 1, env)}, reward {reward})"
+    if row and rollout.ended[row - 1, env]:
+        return f"{paid}, the first of a new episode"
+    return f"{paid}, in mid-episode"
+
+
+def discount_summary(fit: Fit) -> str:
+    """The fitted gamma and lambda, with no more digits than the data needs, and none that it leaves open."""
+    fitted, recipe, comparison = fit.explanation.discount, fit.explanation.recipe, fit.comparison
+    assert fitted is not None
+    rollout = comparison.rollout
+    declared = f"not the declared gamma {rollout.gamma:g} and lambda {rollout.gae_lambda:g},"
+
+    def fits(gamma: float, trace: float) -> bool:
+        folded = gamma if fitted.folded_gamma == fitted.gamma else fitted.folded_gamma
+        return comparison.match(recipe, Discount(gamma, trace, folded)).whole
+
+    if fits(fitted.gamma - 0.05, fitted.trace):
+        return f"the advantages follow gamma × lambda = {fitted.trace:.5g}, {declared}"
+    if comparison.match(recipe, replace(fitted, trace=fitted.trace - 0.05)).whole:
+        return f"the advantages follow gamma {fitted.gamma:.5g} (lambda doesn't show here), {declared}"
+    gae_lambda = fitted.trace / fitted.gamma if fitted.gamma else 0.0
+    rounded = ((abs(round(fitted.gamma, n)), abs(round(gae_lambda, n))) for n in range(1, 8))
+    gamma, gae_lambda = next(((g, la) for g, la in rounded if fits(g, g * la)), (fitted.gamma, gae_lambda))
+    return f"the advantages follow gamma {gamma:.7g} and lambda {gae_lambda:.7g}, {declared}"

@@ -1,0 +1,97 @@
+"""Was each evaluation written, and at the step at which it ran?"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict
+
+import pandas as pd
+
+from rldiag.checks.ledger import Ledger, Sighting
+from rldiag.evidence.arrays import brief
+from rldiag.evidence.logged import LoggedEvaluation, LoggedValue
+from rldiag.findings import Fault
+
+_DUMP = "call logger.dump(num_timesteps) right after recording an evaluation"
+EVAL_STEP_DRIFT = Fault(
+    "eval-step-drift",
+    "warning",
+    "written evaluations",
+    harm="The curve credits a score to a later policy than the one that earned it, and runs stop lining up.",
+    fix=_DUMP,
+    unless="you plot evaluations against another axis than training steps on purpose",
+    notebook="02_eval_step_drift",
+)
+EVAL_NOT_LOGGED = Fault(
+    "eval-not-logged",
+    "warning",
+    "evaluations",
+    harm="Results are missing from the curve, and the last, often the best, is the likeliest to go.",
+    fix=_DUMP,
+    unless="",
+    notebook="02_eval_step_drift",
+)
+FAULTS = [EVAL_STEP_DRIFT, EVAL_NOT_LOGGED]
+
+
+def evaluations_of(values: Iterable[LoggedValue]) -> list[LoggedEvaluation]:
+    """One entry for each evaluation that the values report."""
+    worst: dict[int, LoggedValue] = {}
+    for value in values:
+        if value.evaluation is not None:
+            worst[value.evaluation] = max(worst.get(value.evaluation, value), value, key=_harm)
+    return [
+        LoggedEvaluation(index, one.key, one.value, one.step, one.fate, one.written_step)
+        for index, one in enumerate(worst.values())
+    ]
+
+
+def _harm(value: LoggedValue) -> tuple[bool, bool]:
+    return value.fate != "written", value.written_step != value.step
+
+
+def examine(evaluations: Sequence[LoggedEvaluation], ledger: Ledger) -> None:
+    written = [one for one in evaluations if one.fate == "written"]
+    lost = [one for one in evaluations if one.fate != "written"]
+    moved = [one for one in written if one.written_step != one.step]
+    if not evaluations:
+        return
+    ledger.examined(EVAL_STEP_DRIFT, len(written))
+    ledger.examined(EVAL_NOT_LOGGED, len(evaluations))
+    ledger.seen["evaluations"] += len(evaluations)
+    ledger.skip([EVAL_STEP_DRIFT], "no evaluation was written")
+    if moved:
+        ledger.found(EVAL_STEP_DRIFT, _moved(moved))
+    if lost:
+        ledger.found(EVAL_NOT_LOGGED, _lost(lost))
+
+
+def _moved(moved: list[LoggedEvaluation]) -> Sighting:
+    evidence = _table(moved)
+    evidence["drift"] = drift = evidence.written_step - evidence.step
+    first = moved[0]
+    late = bool((drift > 0).all())
+    summary = f"the result is logged at {'a later' if late else 'another'} step than the evaluation ran"
+    details = {
+        "first at": f"step {first.step:,}, where {first.key} was {brief(first.value)}",
+        "logged": f"at step {first.written_step:,}",
+        "effect": f"points sit up to {drift.abs().max():,} steps {'too far right' if late else 'off'}",
+    }
+    return Sighting(summary, len(moved), details, evidence)
+
+
+def _lost(lost: list[LoggedEvaluation]) -> Sighting:
+    first = lost[0]
+    overwritten = sum(one.fate == "overwritten" for one in lost)
+    fates = [f"{overwritten:,} overwritten by a later evaluation"] if overwritten else []
+    if unwritten := [one for one in lost if one.fate == "never written"]:
+        last = unwritten[-1]
+        fates.append(f"{len(unwritten):,} never written, the last being {brief(last.value)} at step {last.step:,}")
+    details = {
+        "first at": f"step {first.step:,}, where {first.key} was {brief(first.value)}",
+        "effect": "; ".join(fates),
+    }
+    return Sighting("the result never reaches the log", len(lost), details, _table(lost))
+
+
+def _table(evaluations: list[LoggedEvaluation]) -> pd.DataFrame:
+    table = pd.DataFrame(map(asdict, evaluations)).rename(columns={"index": "evaluation"})
+    return table.astype({"written_step": "Int64"})

@@ -1,0 +1,97 @@
+"""Outside training, does a recurrent policy get its own state back, cleared at each episode's start?"""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import pandas as pd
+
+from rldiag.checks.ledger import EVIDENCE_ROWS, Ledger, Sighting
+from rldiag.evidence.decisions import Decision, StatefulCall
+from rldiag.findings import Fault, counted
+
+BATCH_MISMATCH = Fault(
+    "recurrent-batch-mismatch",
+    "error",
+    "stateful calls",
+    harm="The call raises, or silently reads several envs as consecutive steps of one.",
+    fix="keep one state for each env: start from state=None with this env, and pass back what predict returns",
+    unless="you feed one env's whole sequence in a single call on purpose",
+    notebook="03_lstm_eval_shape",
+)
+STATE_DROPPED = Fault(
+    "recurrent-state-dropped",
+    "error",
+    "mid-episode steps",
+    harm="The policy acts with no memory of the episode so far, which it never had to do in training.",
+    fix="pass the state back: action, state = model.predict(obs, state=state, episode_start=dones)",
+    unless="",
+    notebook="03_lstm_eval_shape",
+)
+STATE_NOT_RESET = Fault(
+    "recurrent-state-not-reset",
+    "error",
+    "episode starts",
+    harm="The policy begins an episode with the last one still in its memory.",
+    fix="pass episode_start=dones to predict, or set state=None when you reset the env",
+    unless="the policy was trained to carry its memory across episodes",
+    notebook="03_lstm_eval_shape",
+)
+FAULTS = [BATCH_MISMATCH, STATE_DROPPED, STATE_NOT_RESET]
+
+
+def dropped(decision: Decision) -> bool:
+    mid_episode = decision.has_history and not decision.first_step
+    return mid_episode and (decision.state != "returned" or bool(decision.flagged))
+
+
+def not_reset(decision: Decision) -> bool:
+    return decision.first_step and decision.state == "returned" and not decision.flagged
+
+
+def examine_call(call: StatefulCall, ledger: Ledger) -> None:
+    ledger.examined(BATCH_MISMATCH, 1)
+    if call.states == call.observations:
+        return
+    summary = f"a state for {counted(call.states, 'envs')} comes with {counted(call.observations, 'observations')}"
+    silent = "no error: the observations were read as consecutive steps, through one state"
+    details = {"first at": f"predict call {call.call}", "effect": call.error or silent}
+    ledger.found(BATCH_MISMATCH, Sighting(summary, 1, details, pd.DataFrame([asdict(call)])))
+
+
+def examine_decisions(decisions: Sequence[Decision], ledger: Ledger) -> None:
+    with_history = [one for one in decisions if one.has_history]
+    starts = sum(one.first_step for one in with_history)
+    ledger.examined(STATE_NOT_RESET, starts)
+    ledger.examined(STATE_DROPPED, len(with_history) - starts)
+    ledger.skip([STATE_NOT_RESET], "no env began a second episode under the recurrent policy")
+    ledger.skip([STATE_DROPPED], "no episode under the recurrent policy reached a second step")
+    if lost := [one for one in decisions if dropped(one)]:
+        summary = "predict doesn't act from the state that it last returned"
+        ledger.found(STATE_DROPPED, _sighting(summary, lost, "went on with the episode"))
+    if kept := [one for one in decisions if not_reset(one)]:
+        summary = "the last episode's state is carried into the next"
+        ledger.found(STATE_NOT_RESET, _sighting(summary, kept, "began a new episode"))
+
+
+def given(decision: Decision) -> str:
+    """What predict was given, in words."""
+    state = {
+        "none": "no state",
+        "zeros": "a state of zeros",
+        "returned": "the state that it last returned",
+        "other": "another state than the one that it last returned for this env",
+    }[decision.state]
+    flag = "no episode_start" if decision.flagged is None else f"episode_start={decision.flagged}"
+    return f"{state}, and {flag}"
+
+
+def _sighting(summary: str, decisions: list[Decision], env_did: str) -> Sighting:
+    first = decisions[0]
+    details = {
+        "first at": f"predict call {first.call}, env {first.env}",
+        "env did": env_did,
+        "given": given(first),
+    }
+    columns = ["call", "env", "first_step", "flagged", "state", "state_size", "returned_size"]
+    evidence = pd.DataFrame({name: [getattr(one, name) for one in decisions[:EVIDENCE_ROWS]] for name in columns})
+    return Sighting(summary, len(decisions), details, evidence)

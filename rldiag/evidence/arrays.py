@@ -1,0 +1,83 @@
+"""Array types, and observations of any space as a flat mapping of arrays."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+# An observation, or many: one array for each key of a Dict space, or a single array under the key "".
+Parts = dict[str, Array]
+
+FLOAT32_EPS = float(np.finfo(np.float32).eps)
+
+
+def as_parts(observation: Any) -> Parts:
+    """Copy an observation, so that an env that reuses its array can't change the record."""
+    if isinstance(observation, np.ndarray):
+        return {"": observation.copy()}
+    if isinstance(observation, Mapping):
+        return {str(key): np.array(part) for key, part in observation.items()}
+    return {"": np.array(observation)}
+
+
+def from_parts(parts: Parts) -> Any:
+    return parts.get("", parts)
+
+
+def pick(parts: Parts, index: Any) -> Parts:
+    return {key: part[index] for key, part in parts.items()}
+
+
+def stack(many: Sequence[Parts]) -> Parts:
+    return {key: np.stack([parts[key] for parts in many]) for key in many[0]}
+
+
+def rows_differ(first: Parts, second: Parts, axes: int) -> Array:
+    """Which entries of the `axes` leading axes differ by more than narrowing to float32 would explain."""
+    masks = []
+    for key, one in first.items():
+        lead = one.shape[:axes]
+        one, other = one.reshape(*lead, -1), second[key].reshape(*lead, -1)
+        unequal = one != other
+        if unequal.any() and "f" in (one.dtype.kind, other.dtype.kind):
+            unequal = ~np.isclose(one, other, rtol=2 * FLOAT32_EPS, atol=1e-37, equal_nan=True)
+        masks.append(unequal.any(axis=-1))
+    return np.logical_or.reduce(masks)
+
+
+def same(first: Parts, second: Parts) -> bool:
+    if first.keys() != second.keys() or any(first[key].size != second[key].size for key in first):
+        return False
+    return not rows_differ(first, second, axes=0)
+
+
+def size_in_bytes(value: Any) -> int:
+    """The bytes held by the arrays in a piece of evidence."""
+    if isinstance(value, np.ndarray):
+        return value.nbytes
+    if isinstance(value, dict):
+        return sum(size_in_bytes(item) for item in value.values())
+    if hasattr(value, "__dataclass_fields__"):
+        return sum(size_in_bytes(getattr(value, name)) for name in value.__dataclass_fields__)
+    return 8
+
+
+def brief(value: Any, most: int = 4) -> str:
+    """A short, readable form of a number, an array or an observation."""
+    if isinstance(value, dict):
+        return ", ".join(f"{key}={brief(part)}" if key else brief(part, most) for key, part in value.items())
+    array = np.asarray(value)
+    if array.ndim >= 3 and array.size > most:
+        return f"{'×'.join(map(str, array.shape))}, mean {array.mean():.4g}"
+    numbers = [f"{number + 0:.4g}" if array.dtype.kind == "f" else str(number) for number in array.flat[:most]]
+    if array.size == 1:
+        return numbers[0]
+    return f"[{', '.join(numbers)}{', …' if array.size > most else ''}]"
+
+
+def brief_pair(first: float, second: float) -> tuple[str, str]:
+    """Two numbers, with enough digits to tell them apart."""
+    digits = next((n for n in range(4, 10) if f"{first:.{n}g}" != f"{second:.{n}g}"), 4)
+    return f"{first + 0:.{digits}g}", f"{second + 0:.{digits}g}"

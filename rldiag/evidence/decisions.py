@@ -1,0 +1,38 @@
+"""What a policy was asked outside training, and what the env then did."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from rldiag.evidence.arrays import Array, Parts
+
+# "returned" is the state that the policy last returned for this env; "other" is any other nonzero state.
+GivenState = Literal["none", "zeros", "returned", "other"]
+
+
+@dataclass(slots=True)
+class StatefulCall:
+    """One call of a recurrent policy that was given a state."""
+
+    call: int  # counted over all of the policy's calls outside training
+    observations: int  # the size of the observation's batch
+    states: int  # the size of the state's batch
+    error: str  # what the call raised, if anything
+
+
+@dataclass(slots=True)
+class Decision:
+    """One action that a recurrent policy chose for one env."""
+
+    call: int
+    source: int  # which env or vector env, in order of first use
+    env: int  # the place within a vector env
+    first_step: bool  # whether this step really began an episode
+    has_history: bool  # whether the policy had returned a nonzero state for this env before
+    flagged: bool | None  # the episode-start flag that the policy was given, if any
+    state: GivenState
+    state_size: float  # the norm of the state that the policy acted from, after any flag cleared it
+    returned_size: float  # the norm of the state that it had last returned for this env
+    observation: Parts
+    action: Array
+    reward: float
+    ended: bool

@@ -1,0 +1,87 @@
+"""One on-policy rollout. T is its length and N the number of envs; row t is the t-th step of every env."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rldiag.evidence.arrays import FLOAT32_EPS, Array, Parts
+
+
+@dataclass
+class BufferRows:
+    """The rest of a learner's buffer, beside what the env showed and received on the same rows."""
+
+    env_observations: Parts  # (T, N, ...) what the env had last returned before step t
+    env_actions: Array  # (T, N, ...) what the env received on step t
+    observations: Parts  # (T, N, ...) stored
+    actions: Array  # (T, N, ...) stored, then clipped or rescaled as the learner does for the env
+    rewards: Array  # (T, N) stored; may include the bootstrap at a time limit
+    flags: Array  # (T, N) stored; by the learner's convention, true on an episode's first step
+    values: Array  # (T, N) stored
+    returns: Array  # (T, N) stored critic targets
+    first_steps: Array  # (T, N) whether step t really began an episode
+
+
+@dataclass
+class Rollout:
+    rewards: Array  # (T, N) paid by the env on step t
+    terminated: Array  # (T, N) step t ended the task
+    truncated: Array  # (T, N) step t reached a time limit
+    values: Array  # (T, N) the critic on the observation that step t acted on
+    next_values: Array  # (T, N) the critic on the observation that step t produced, before any reset
+    advantages: Array  # (T, N) what the learner made of all this
+    gamma: float
+    gae_lambda: float
+    values_after: Array  # (N,) the critic on the observation that row T would act on; NaN if unknown
+    integer_rewards: Array  # (T, N) the reward reached the learner in an integer array
+    precision: float = FLOAT32_EPS  # relative rounding of the learner's arithmetic
+    critic_noise: float = 0.0  # how far two evaluations of the critic on one observation were seen to differ
+    index: int = 0  # counted from the start of the recording
+    buffer: BufferRows | None = None
+
+    @cached_property
+    def ended(self) -> Array:
+        """(T, N) step t ended an episode, in either way."""
+        return self.terminated | self.truncated
+
+    @cached_property
+    def timed_out(self) -> Array:
+        """(T, N) step t was cut by a time limit. A step that also terminates is a termination."""
+        return self.truncated & ~self.terminated
+
+    @cached_property
+    def next_row_values(self) -> Array:
+        """(T, N) values[t + 1]. After an ending, that is the next episode's first observation."""
+        return np.concatenate([self.values[1:], self.values_after[None]])
+
+    def ending(self, row: int, env: int) -> str:
+        if self.terminated[row, env]:
+            return "terminated"
+        return "truncated" if self.truncated[row, env] else ""
+
+
+def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
+    """Join rollouts of one length and discount as if they were more envs, since columns never interact."""
+    first = rollouts[0]
+    if len(rollouts) == 1:
+        return first
+
+    def joined(name: str) -> Array:
+        return np.concatenate([getattr(rollout, name) for rollout in rollouts], axis=-1)
+
+    return Rollout(
+        rewards=joined("rewards"),
+        terminated=joined("terminated"),
+        truncated=joined("truncated"),
+        values=joined("values"),
+        next_values=joined("next_values"),
+        advantages=joined("advantages"),
+        gamma=first.gamma,
+        gae_lambda=first.gae_lambda,
+        values_after=joined("values_after"),
+        integer_rewards=joined("integer_rewards"),
+        precision=max(rollout.precision for rollout in rollouts),
+        critic_noise=max(rollout.critic_noise for rollout in rollouts),
+    )

@@ -1,0 +1,122 @@
+"""Intercept method calls without putting anything on the user's objects.
+
+An attribute on a model or an env would be pickled into the user's checkpoints and follow it into copies. So a
+hook sits on the class, picks out its objects by identity, and pickles as the function that it replaced.
+"""
+
+import copy
+import os
+import threading
+from collections.abc import Callable, Iterator
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+# Gets the object, its bound method, and the call's arguments; must call the method and return its result.
+Around = Callable[..., Any]
+When = Callable[[Any], bool]
+
+_open: set["Hooks"] = set()
+
+
+class _Hook:
+    def __init__(self, hooks: "Hooks", inner: Any, around: Around, when: When) -> None:
+        self.hooks, self.inner, self.around, self.when = hooks, inner, around, when
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        method = self.inner.__get__(instance, owner)
+        if instance is None or not self.when(instance) or self.hooks.thread != threading.get_ident():
+            return method
+        return _Intercepted(self, instance, method)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return copy.copy, (self.inner,)
+
+
+class _Intercepted:
+    """Stands for a bound method, and is harmless if someone keeps it after the hooks are gone."""
+
+    __slots__ = ("__self__", "__wrapped__", "_hook")
+
+    def __init__(self, hook: _Hook, instance: Any, method: Any) -> None:
+        self._hook, self.__self__, self.__wrapped__ = hook, instance, method
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        hook = self._hook
+        if hook.hooks.thread is None or not hook.when(self.__self__):
+            return self.__wrapped__(*args, **kwargs)
+        return hook.around(self.__self__, self.__wrapped__, *args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.__wrapped__, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self.__wrapped__.__reduce__()
+
+
+class Hooks:
+    """A set of hooks, which see the calls of the thread that made them. Sets may overlap in any order."""
+
+    def __init__(self) -> None:
+        self.thread: int | None = threading.get_ident()
+        self._placed: set[tuple[type, str, Around]] = set()
+        _open.add(self)
+
+    def on_family(self, base: type, name: str, around: Around, when: When) -> None:
+        """Hook every definition of a method in `base` and the subclasses that exist by now.
+
+        An override that calls super() passes through two hooks, so `when` should refuse a nested call.
+        """
+        for cls in _family(base):
+            self._place(cls, name, around, when)
+
+    def on_class_of(self, instance: Any, name: str, around: Around, when: When) -> None:
+        """Hook the definition of a method that `instance` uses."""
+        definer = next(cls for cls in type(instance).__mro__ if name in vars(cls))
+        self._place(definer, name, around, when)
+
+    def _place(self, cls: type, name: str, around: Around, when: When) -> None:
+        inner = vars(cls).get(name)
+        if isinstance(inner, FunctionType | _Hook) and (cls, name, around) not in self._placed:
+            setattr(cls, name, _Hook(self, inner, around, when))
+            self._placed.add((cls, name, around))
+
+    def remove(self) -> None:
+        self.thread = None
+        _open.discard(self)
+        for cls, name, _ in self._placed:
+            if isinstance(vars(cls).get(name), _Hook):
+                setattr(cls, name, _without_closed(vars(cls)[name]))
+        self._placed.clear()
+
+
+def is_(target: Any) -> When:
+    return partial(_is, target)
+
+
+def _is(target: Any, instance: Any) -> bool:
+    return instance is target
+
+
+def _without_closed(entry: Any) -> Any:
+    if not isinstance(entry, _Hook):
+        return entry
+    entry.inner = _without_closed(entry.inner)
+    return entry.inner if entry.hooks.thread is None else entry
+
+
+def _family(base: type) -> Iterator[type]:
+    yield base
+    subclass: type
+    for subclass in type.__subclasses__(base):
+        yield from _family(subclass)
+
+
+def _remove_all() -> None:
+    for hooks in list(_open):
+        hooks.remove()
+
+
+# A forked env worker would otherwise go on recording into memory that nobody reads.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_remove_all)

@@ -1,0 +1,1 @@
+"""Evidence from a Stable-Baselines3 model."""

@@ -1,0 +1,78 @@
+"""The result of every check, as text, HTML, JSON or a table."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import pandas as pd
+
+from rldiag.checks.ledger import Outcome
+from rldiag.findings import Crashed, Finding, Passed, Skipped
+from rldiag.views import report_page, report_text
+
+
+class Report:
+    """What was found, and just as plainly what passed, what couldn't be examined and what crashed."""
+
+    def __init__(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+        self.findings: list[Finding] = outcome.findings
+        self.passed: list[Passed] = outcome.passed
+        self.skipped: list[Skipped] = outcome.skipped
+        self.crashed: list[Crashed] = outcome.crashed
+
+    @property
+    def codes(self) -> set[str]:
+        """The codes of the errors and warnings. Notes are left out."""
+        return {finding.code for finding in self.findings if finding.severity != "note"}
+
+    @property
+    def ok(self) -> bool:
+        """Whether something was examined, with no error, warning or crash."""
+        return bool(self.passed) and not self.codes and not self.crashed
+
+    def raise_if_failed(self) -> None:
+        """For use in a test: raise AssertionError, with the report as its message, unless `ok`."""
+        if not self.ok:
+            raise AssertionError(str(self))
+
+    def to_text(self) -> str:
+        return report_text.render(self._outcome)
+
+    def to_html(self) -> str:
+        return report_page.render(self._outcome)
+
+    def to_json(self) -> str:
+        document = {
+            "ok": self.ok,
+            "seen": self._outcome.seen,
+            "findings": [_plain(finding) for finding in self.findings],
+            "passed": [asdict(one) for one in self.passed],
+            "skipped": [asdict(one) for one in self.skipped],
+            "crashed": [asdict(one) for one in self.crashed],
+        }
+        return json.dumps(document, indent=2)
+
+    def to_dataframe(self) -> pd.DataFrame:
+        """One row for each check."""
+        rows: list[tuple[str, str, str | None, str]] = [
+            *((one.code, "found", one.severity, one.message) for one in self.findings),
+            *((one.code, "crashed", None, one.error) for one in self.crashed),
+            *((one.code, "passed", None, report_text.amount(one)) for one in self.passed),
+            *((one.code, "skipped", None, one.reason) for one in self.skipped),
+        ]
+        return pd.DataFrame(rows, columns=["code", "status", "severity", "message"])
+
+    __str__ = __repr__ = to_text
+    _repr_html_ = to_html
+
+
+def _plain(finding: Finding) -> dict[str, Any]:
+    return {
+        "code": finding.code,
+        "severity": finding.severity,
+        "message": finding.message,
+        "details": finding.details,
+        "alternatives": finding.alternatives,
+        "evidence": json.loads(finding.evidence.to_json(orient="records", double_precision=15)),
+    }

@@ -1,0 +1,109 @@
+"""Figures that change while a cell runs, or when a control moves."""
+
+import base64
+import html
+import time
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import ipywidgets as widgets
+from IPython.display import display
+
+from rldiag.views import look
+
+# Drawing a frame takes about a tenth of a second, which would otherwise be most of a toy run's time.
+SECONDS_BETWEEN_FRAMES = 0.3
+
+
+class LivePlot:
+    """Broken and fixed curves that grow side by side. Use it in a `with`, which leaves the last frame."""
+
+    def __init__(
+        self,
+        title: str,
+        xlabel: str,
+        ylabel: str,
+        panels: Sequence[str] = ("broken", "fixed"),
+        xmax: float | None = None,
+        levels: dict[str, float] | None = None,
+    ) -> None:
+        """A panel whose name begins with "fixed" has that look; any other is a broken one."""
+        self.title = title
+        self._labels, self._panels, self._xmax, self._levels = (xlabel, ylabel), panels, xmax, levels or {}
+        self._points: dict[tuple[str, Any], list[tuple[float, float]]] = defaultdict(list)
+        self._handle: Any = None
+        self._drawn_at = 0.0
+
+    def __enter__(self) -> "LivePlot":
+        self._handle = display(self.picture(), display_id=True)
+        return self
+
+    def __exit__(self, *raised: object) -> None:
+        self._show()
+
+    def add(self, panel: str, x: float, y: float, line: Any = None) -> None:
+        """Extend one of a panel's lines. The line called "truth" is drawn as the reference."""
+        self._points[panel, line].append((x, y))
+        if time.monotonic() - self._drawn_at > SECONDS_BETWEEN_FRAMES:
+            self._show()
+
+    def _show(self) -> None:
+        if self._handle is not None:
+            self._handle.update(self.picture())
+        self._drawn_at = time.monotonic()
+
+    def picture(self) -> look.Picture:
+        row = look.new_axes(columns=len(self._panels))
+        for axes, panel in zip(row, self._panels, strict=True):
+            role = "fixed" if panel.startswith("fixed") else "broken"
+            lines = {line: points for (name, line), points in self._points.items() if name == panel}
+            for line, points in lines.items():
+                label = line if isinstance(line, str) else None
+                style = look.style("truth" if line == "truth" else role, len(points))
+                if len(lines) > 2:
+                    style["marker"] = ""
+                axes.plot(*zip(*points, strict=True), label=label, linewidth=1.3, **style)
+            for name, level in self._levels.items():
+                axes.axhline(level, **look.style("truth", marker="", linewidth=1))
+                if axes is row[-1]:
+                    axes.annotate(name, (1.01, level), xycoords=axes.get_yaxis_transform(), va="center", size=9)
+            look.finish(axes, panel, self._labels[0], self._labels[1] if axes is row[0] else "", legend=False)
+            if axes.get_legend_handles_labels()[0]:
+                axes.legend(frameon=False, fontsize=9)
+            if self._xmax is not None:
+                axes.set_xlim(0, self._xmax * 1.04)
+        picture = look.picture_of(row[0])
+        picture.suptitle(look.plain(self.title), x=0.01, ha="left", fontsize=12)
+        return picture
+
+
+class Explorer:
+    """A figure under sliders or toggles, which also leaves a still for readers with no kernel."""
+
+    def __init__(self, draw: Callable[..., look.Picture], **controls: widgets.ValueWidget) -> None:
+        self._draw, self.controls = draw, controls
+        self.image = widgets.Image(value=self._png(), format="png", layout={"max_width": "840px"})
+        self.problem = widgets.HTML()
+        for control in controls.values():
+            control.style.description_width = "initial"
+            control.layout.width = "420px"
+            if control.has_trait("continuous_update"):
+                control.continuous_update = False
+            control.observe(self._redraw, "value")
+        self.widget = widgets.VBox([*controls.values(), self.image, self.problem])
+
+    def _png(self) -> bytes:
+        return self._draw(**{name: control.value for name, control in self.controls.items()})._repr_png_()
+
+    def _redraw(self, change: Any) -> None:
+        try:
+            self.image.value, self.problem.value = self._png(), ""
+        except Exception:
+            self.problem.value = f"<pre>{html.escape(traceback.format_exc())}</pre>"
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
+        settings = ", ".join(f"{name}={control.value}" for name, control in self.controls.items())
+        png = base64.b64encode(self.image.value).decode()
+        return {**self.widget._repr_mimebundle_(), "text/plain": f"Figure for {settings}", "image/png": png}

@@ -1,0 +1,60 @@
+"""Figures that the notebooks share."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+from numpy.typing import ArrayLike
+
+from rldiag.views import look
+
+
+def by_row(title: str, ylabel: str, ended: ArrayLike | None = None, **lines: ArrayLike) -> look.Picture:
+    """`truth`, `broken` and `fixed` lines, each (T,), with a rule after every row at which `ended` is true."""
+    (axes,) = look.new_axes()
+    for role, line in lines.items():
+        axes.plot(np.ravel(line), label=role, **look.style(role, np.size(line)))
+    if ended is not None:
+        rules, span = np.flatnonzero(ended) + 0.5, axes.get_xaxis_transform()
+        axes.vlines(rules, 0, 1, transform=span, color=look.FAINT, linewidth=0.6, label="ending")
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    return look.picture_of(look.finish(axes, title, "row", ylabel))
+
+
+def timeline(title: str, **runs: Sequence[tuple[int, int | None]]) -> look.Picture:
+    """For `broken` and `fixed`, a line from the step at which each value was computed to where it was logged."""
+    row = look.new_axes(height=2.4, columns=len(runs))
+    for axes, (role, pairs) in zip(row, runs.items(), strict=True):
+        for computed, logged in pairs:
+            if logged is not None:
+                axes.plot([computed, logged], [1, 0], **look.style(role, marker="o", markersize=4, markevery=[1]))
+        axes.plot(
+            [step for step, _ in pairs],
+            np.ones(len(pairs)),
+            **look.style("truth", linestyle="", markersize=7),
+        )
+        if lost := [computed for computed, logged in pairs if logged is None]:
+            axes.plot(lost, np.ones(len(lost)), **look.style("broken", linestyle=""))
+        axes.set_yticks([0, 1], ["logged at", "ran at"])
+        axes.set_ylim(-0.2, 1.2)
+        look.finish(axes, f"{role}: {len(lost)} of {len(pairs)} lost" + (" (×)" if lost else ""), "training step")
+    picture = look.picture_of(row[0])
+    picture.suptitle(look.plain(title), x=0.01, ha="left", fontsize=12)
+    return picture
+
+
+def scores(title: str, xlabel: str, results: Mapping[str, ArrayLike], levels: Mapping[str, float]) -> look.Picture:
+    """One row of points for each setting. A setting whose name begins with "fixed" has that look."""
+    (axes,) = look.new_axes(height=1.2 + 0.4 * len(results))
+    for place, (name, points) in enumerate(results.items()):
+        values = np.ravel(points)
+        spread = np.linspace(-0.15, 0.15, len(values)) if len(values) > 1 else 0
+        role = "fixed" if name.startswith("fixed") else "broken"
+        axes.plot(values, place + np.zeros(len(values)) + spread, **look.style(role, linestyle="", markersize=9))
+    for name, level in levels.items():
+        axes.axvline(level, **look.style("truth", marker="", linewidth=1))
+        axes.annotate(f" {name}", (level, 1), xycoords=axes.get_xaxis_transform(), va="top", size=9)
+    axes.set_yticks(range(len(results)), [look.plain(name) for name in results])
+    axes.set_ylim(len(results) - 0.5, -0.9)
+    axes.margins(x=0.1)
+    return look.picture_of(look.finish(axes, title, xlabel))

@@ -1,0 +1,22 @@
+"""A report as HTML."""
+
+from rldiag.checks.ledger import Outcome
+from rldiag.views import report_text
+from rldiag.views.templating import fill
+
+EVIDENCE_ROWS_SHOWN = 6
+
+
+def render(outcome: Outcome) -> str:
+    tables = [
+        finding.evidence.head(EVIDENCE_ROWS_SHOWN).to_html(index=False, border=0, float_format="{:.5g}".format)
+        for finding in outcome.findings
+    ]
+    return fill(
+        "report.html",
+        outcome=outcome,
+        findings=zip(outcome.findings, tables, strict=True),
+        summary=report_text.summary(outcome),
+        amount=report_text.amount,
+        skips=report_text.skips_by_reason(outcome),
+    )

@@ -1,0 +1,68 @@
+"""A recurrent policy's decisions outside training, one env at a time."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from rldiag.checks import recurrent
+from rldiag.evidence.arrays import brief
+from rldiag.evidence.decisions import Decision
+from rldiag.views import look
+from rldiag.views.sheets.sheet import Binder, Column, Sheet, yes_no
+
+ENV, GIVEN = "what the env did", "what predict was given"
+STATE_WORDS = {"none": "None", "zeros": "zeros", "returned": "the last returned", "other": "another"}
+
+
+def binder(decisions: Sequence[Decision]) -> Binder:
+    by_env: dict[tuple[int, int], list[Decision]] = {}
+    for decision in decisions:
+        by_env.setdefault((decision.source, decision.env), []).append(decision)
+    streams = list(by_env.values())
+    faulty = ((place,) for place, stream in enumerate(streams) if any(map(_is_wrong, stream)))
+    pages: list[tuple[int, ...]] = [(place,) for place in range(len(streams))]
+    return Binder("predictions", ("env",), pages, lambda place: _sheet(streams[place]), next(faulty, None))
+
+
+def _is_wrong(decision: Decision) -> bool:
+    return recurrent.dropped(decision) or recurrent.not_reset(decision)
+
+
+def _sheet(stream: list[Decision]) -> Sheet:
+    wrong = np.array([_is_wrong(one) for one in stream])
+    passed_back = np.array([one.state == "returned" for one in stream])
+    columns = [
+        Column(ENV, "obs", lambda row: brief(stream[row].observation)),
+        Column(ENV, "first", lambda row: yes_no(stream[row].first_step)),
+        Column(ENV, "action", lambda row: brief(stream[row].action)),
+        Column(ENV, "reward", lambda row: brief(stream[row].reward)),
+        Column(GIVEN, "state", lambda row: STATE_WORDS[stream[row].state], wrong & ~passed_back),
+        Column(GIVEN, "episode_start", lambda row: str(stream[row].flagged), wrong & passed_back),
+    ]
+
+    def explain(row: int) -> list[str]:
+        one = stream[row]
+        place = "begins an episode" if one.first_step else "is in mid-episode"
+        wanted = "an empty memory" if one.first_step else "the state that it last returned"
+        verdict = "That is wrong." if wrong[row] else "That is right."
+        return [
+            f"Row {row} {place}, so the policy should act from {wanted}.",
+            f"It got {recurrent.given(one)}. {verdict}",
+        ]
+
+    def draw(axes: Axes) -> None:
+        rows = len(stream)
+        wanted = [0.0 if one.first_step else one.returned_size for one in stream]
+        axes.plot(wanted, label="right", **look.style("truth", rows))
+        role = "broken" if wrong.any() else "fixed"
+        axes.plot([one.state_size for one in stream], label="used", **look.style(role, rows))
+        axes.set_ylabel("norm of the state")
+
+    return Sheet(
+        "The memory that each action came from",
+        columns,
+        np.array([one.ended for one in stream]),
+        explain,
+        draw,
+    )

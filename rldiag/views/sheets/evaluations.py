@@ -1,0 +1,58 @@
+"""Evaluations, beside the log's account of them."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from rldiag.evidence.arrays import brief
+from rldiag.evidence.logged import LoggedEvaluation
+from rldiag.views import look
+from rldiag.views.sheets.sheet import Binder, Column, Sheet
+
+RAN, LOGGED = "what ran", "what was logged"
+
+
+def binder(evaluations: Sequence[LoggedEvaluation]) -> Binder:
+    if not evaluations:
+        return Binder("evaluations", (), [], _sheet, None)
+    sheet = _sheet(evaluations)
+    return Binder("evaluations", (), [()], lambda: sheet, () if sheet.differences.any() else None)
+
+
+def _sheet(evaluations: Sequence[LoggedEvaluation]) -> Sheet:
+    drift = np.array([np.nan if one.written_step is None else one.written_step - one.step for one in evaluations])
+    lost = np.isnan(drift)
+    moved = ~lost & (drift != 0)
+    columns = [
+        Column(RAN, "step", lambda row: f"{evaluations[row].step:,}"),
+        Column(RAN, "key", lambda row: evaluations[row].key),
+        Column(RAN, "value", lambda row: brief(evaluations[row].value)),
+        Column(LOGGED, "step", lambda row: "·" if lost[row] else f"{evaluations[row].written_step:,}", moved),
+        Column(LOGGED, "fate", lambda row: evaluations[row].fate, lost),
+    ]
+
+    def explain(row: int) -> list[str]:
+        one = evaluations[row]
+        if one.fate == "overwritten":
+            fate = "No dump came before the key was recorded again, which replaced this value."
+        elif one.written_step is None:
+            fate = "No dump came afterwards, so the value was never written."
+        elif moved[row]:
+            fate = f"The next dump stamped it {one.written_step:,}: off by {one.written_step - one.step:,} steps."
+        else:
+            fate = "It was dumped at that same step."
+        return [
+            f"Evaluation {row} ran at step {one.step:,} and recorded {one.key} = {brief(one.value)}.",
+            fate,
+        ]
+
+    def draw(axes: Axes) -> None:
+        role = "broken" if (moved | lost).any() else "fixed"
+        axes.axhline(0, **look.style("truth", marker=""), label="on time")
+        axes.plot(drift, label="logged", **look.style(role, linestyle="", marker="o"))
+        if lost.any():
+            axes.plot(np.flatnonzero(lost), np.zeros(lost.sum()), label="lost", **look.style("broken", linestyle=""))
+        axes.set_ylabel("steps late")
+
+    return Sheet("Logged step minus true step", columns, np.zeros(len(evaluations), dtype=bool), explain, draw)

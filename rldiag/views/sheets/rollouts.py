@@ -1,0 +1,144 @@
+"""An on-policy rollout, one env at a time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from rldiag.checks.advantages.comparison import Comparison
+from rldiag.checks.advantages.search import healthy_fit
+from rldiag.checks.advantages.wording import first_cell, wrong_advantages
+from rldiag.evidence.arrays import Array, brief, brief_pair, pick, rows_differ
+from rldiag.evidence.rollout import Rollout
+from rldiag.returns import RIGHT
+from rldiag.views import look
+from rldiag.views.sheets.sheet import Binder, Column, Sheet, yes_no
+
+TRUTH, STORED = "what the env did, and what follows", "what was stored"
+
+
+@dataclass
+class Marks:
+    """Every array is (T, N)."""
+
+    right: Array  # the right advantages
+    inherits: Array
+    differs: dict[str, Array]  # by column
+    flags_mean_ended: bool = False
+
+
+def binder(rollouts: Sequence[Rollout]) -> Binder:
+    by_index = {rollout.index: rollout for rollout in rollouts}
+
+    @lru_cache(maxsize=4)
+    def marks(index: int) -> Marks:
+        return _marks(by_index[index])
+
+    first = None
+    for index in by_index:
+        cells = np.logical_or.reduce(list(marks(index).differs.values()))
+        if cells.any():
+            first = index, first_cell(cells)[1]
+            break
+    pages: list[tuple[int, ...]] = [(one.index, env) for one in rollouts for env in range(one.rewards.shape[1])]
+    return Binder("rollouts", ("rollout", "env"), pages, lambda i, env: _sheet(by_index[i], marks(i), env), first)
+
+
+def _marks(rollout: Rollout) -> Marks:
+    comparison = Comparison(rollout)
+    healthy = healthy_fit(comparison) is not None
+    right, wrong = wrong_advantages(comparison)
+    at_fault = ~comparison.match(RIGHT).agrees & (not healthy)
+    marks = Marks(right, wrong & (not healthy), {"advantage": at_fault})
+    if (buffer := rollout.buffer) is None:
+        return marks
+    marks.differs["observation"] = rows_differ(buffer.env_observations, buffer.observations, axes=2)
+    marks.differs["action"] = rows_differ({"": buffer.env_actions}, {"": buffer.actions}, axes=2)
+    # Rewards and flags are the learner's own business for as long as the advantages come out right.
+    if healthy:
+        marks.flags_mean_ended = np.array_equal(buffer.flags, rollout.ended) and not np.array_equal(
+            buffer.flags, buffer.first_steps
+        )
+        return marks
+    folded = rollout.rewards + rollout.gamma * rollout.next_values * rollout.timed_out
+    off = np.minimum(np.abs(buffer.rewards - rollout.rewards), np.abs(buffer.rewards - folded))
+    marks.differs["reward"] = off > comparison.tolerance
+    marks.differs["value"] = np.abs(buffer.values - rollout.values) > comparison.tolerance
+    marks.differs["flag"] = buffer.flags != buffer.first_steps
+    return marks
+
+
+def _sheet(rollout: Rollout, marks: Marks, env: int) -> Sheet:
+    def of(array: Array, form: Callable[[object], str] = brief) -> Callable[[int], str]:
+        return lambda row: form(array[row, env])
+
+    def stored(label: str, text: Callable[[int], str], name: str = "") -> Column:
+        cells = marks.differs.get(name or label)
+        return Column(STORED, label, text, None if cells is None else cells[:, env])
+
+    truth = [
+        Column(TRUTH, "reward", of(rollout.rewards)),
+        Column(TRUTH, "ending", lambda row: rollout.ending(row, env) or "·"),
+        Column(TRUTH, "value", of(rollout.values)),
+        Column(TRUTH, "advantage", of(marks.right)),
+    ]
+    kept = [stored("advantage", of(rollout.advantages))]
+    kept[0].inherits = marks.inherits[:, env]
+    if (buffer := rollout.buffer) is not None:
+        truth[:0] = [
+            Column(TRUTH, "obs", lambda row: brief(pick(buffer.env_observations, (row, env)), 3)),
+            Column(TRUTH, "action", of(buffer.env_actions)),
+            Column(TRUTH, "first", of(buffer.first_steps, yes_no)),
+        ]
+        kept[:0] = [
+            stored("obs", lambda row: brief(pick(buffer.observations, (row, env)), 3), "observation"),
+            stored("action", of(buffer.actions)),
+            stored("ended" if marks.flags_mean_ended else "first", of(buffer.flags, yes_no), "flag"),
+            stored("reward", of(buffer.rewards)),
+            stored("value", of(buffer.values)),
+        ]
+
+    def draw(axes: Axes) -> None:
+        rows = len(rollout.rewards)
+        role = "broken" if marks.differs["advantage"].any() else "fixed"
+        axes.plot(marks.right[:, env], label="right", **look.style("truth", rows))
+        axes.plot(rollout.advantages[:, env], label="stored", **look.style(role, rows))
+        axes.set_ylabel("advantage")
+
+    title = f"Advantages in rollout {rollout.index}, env {env}"
+    return Sheet(title, truth + kept, rollout.ended[:, env], lambda row: _explain(rollout, marks, row, env), draw)
+
+
+def _explain(rollout: Rollout, marks: Marks, row: int, env: int) -> list[str]:
+    def number(value: float) -> str:
+        return f"({brief(value)})" if value < 0 else brief(value)
+
+    at, last = (row, env), row + 1 == len(rollout.rewards)
+    reward, value, gamma = number(rollout.rewards[at]), number(rollout.values[at]), brief(rollout.gamma)
+    if rollout.terminated[at]:
+        heading, words, numbers = (
+            "ends the task, so nothing follows it",
+            "reward − value",
+            f"{reward} − {value}",
+        )
+    else:
+        heading = "is cut by a time limit, so the final observation's value stands for the rest"
+        words = f"reward + γ × {'final' if rollout.ended[at] else 'next'} value − value"
+        numbers = f"{reward} + {gamma} × {number(rollout.next_values[at])} − {value}"
+    if not rollout.ended[at]:
+        heading = "is the rollout's last, in mid-episode" if last else "is in mid-episode"
+        if not last:
+            words += f" + γ × λ × advantage[{row + 1}]"
+            numbers += f" + {gamma} × {brief(rollout.gae_lambda)} × {number(marks.right[row + 1, env])}"
+    stored, right = brief_pair(rollout.advantages[at], marks.right[at])
+    if marks.differs["advantage"][at]:
+        verdict = f"The learner stored {stored}: the error begins on this row."
+    elif marks.inherits[at]:
+        verdict = f"The learner stored {stored}: this row's arithmetic is right, but it inherits an error."
+    else:
+        right, verdict = brief(marks.right[at]), f"The learner stored {brief(rollout.advantages[at])}."
+    label = f"advantage[{row}] "
+    pad = " " * len(label)
+    return [f"Row {row} {heading}.", f"{label}= {words}", f"{pad}= {numbers}", f"{pad}= {right}", verdict]

@@ -1,0 +1,52 @@
+"""What a stepper needs to know of any evidence."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from rldiag.evidence.arrays import Array
+
+
+@dataclass
+class Column:
+    group: str
+    label: str
+    text: Callable[[int], str]  # called only for the rows on show, so a long sheet costs no more
+    differs: Array | None = None  # (rows,)
+    inherits: Array | None = None  # (rows,) wrong, but only as an effect of another row
+
+    def mark(self, row: int) -> str:
+        if self.differs is not None and self.differs[row]:
+            return "differs"
+        return "inherits" if self.inherits is not None and self.inherits[row] else ""
+
+
+@dataclass
+class Sheet:
+    title: str
+    columns: list[Column]
+    endings: Array  # (rows,)
+    explain: Callable[[int], list[str]]
+    draw: Callable[[Axes], None]  # with the row as x
+    differences: Array = field(init=False)  # (rows,)
+
+    def __post_init__(self) -> None:
+        marked = [column.differs for column in self.columns if column.differs is not None]
+        self.differences = np.logical_or.reduce([np.zeros_like(self.endings), *marked])
+
+
+@dataclass
+class Binder:
+    """The sheets of one kind, such as one for each rollout and env."""
+
+    name: str
+    axes: tuple[str, ...]  # "rollout", "env"
+    pages: list[tuple[int, ...]]
+    sheet: Callable[..., Sheet]  # takes a page
+    first_difference: tuple[int, ...] | None  # a page
+
+
+def yes_no(flag: object) -> str:
+    return "yes" if flag else "·"

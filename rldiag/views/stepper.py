@@ -1,0 +1,174 @@
+"""A widget that walks through evidence row by row.
+
+The figure is drawn once for each sheet. Moving to another row only moves a cursor over it and swaps a small
+table, so a key press costs the same on any length of rollout.
+"""
+
+import base64
+import html
+import traceback
+from collections.abc import Callable, Sequence
+from itertools import accumulate, groupby
+from typing import Any
+
+import ipywidgets as widgets
+import numpy as np
+from matplotlib.ticker import MaxNLocator
+
+from rldiag.evidence.arrays import Array
+from rldiag.views import look
+from rldiag.views.sheets.sheet import Binder, Sheet
+from rldiag.views.templating import fill
+
+ROWS_SHOWN = 9
+MOST_ENDINGS_DRAWN = 150
+WIDTH_PX = 840
+# The axes' place in the figure, in fractions, which is how the cursor finds a row.
+LEFT, RIGHT, BOTTOM, TOP = 0.09, 0.87, 0.14, 0.86
+
+
+class Stepper:
+    def __init__(self, binders: Sequence[Binder]) -> None:
+        self._binders = {binder.name: binder for binder in binders}
+        self._settling = False
+        narrow = {"layout": {"width": "auto"}, "style": {"description_width": "initial"}}
+        self.view = widgets.Dropdown(options=list(self._binders), description="view", **narrow)
+        names = dict.fromkeys(axis for binder in binders for axis in binder.axes)
+        self.choices = {name: widgets.Dropdown(description=name, **narrow) for name in names}
+        self.slider = widgets.IntSlider(description="row", layout={"flex": "1"}, style=narrow["style"])
+        self.slider.tooltip = "Click the handle, then use the arrow keys"
+        self.play = widgets.Play(interval=400, show_repeat=False)
+        self.next_ending = widgets.Button(description="next ending")
+        self.next_difference = widgets.Button(description="next difference")
+        self.table = widgets.HTML()
+        stacked = {"grid_area": "1 / 1", "margin": "0", "width": "100%"}
+        self._image = widgets.Image(format="png", layout=stacked)
+        self._cursor = widgets.HTML(layout={**stacked, "height": "100%"})
+        self.widget = self._lay_out()
+
+        opening = next((binder for binder in binders if binder.first_difference is not None), binders[0])
+        self.view.value = opening.name
+        self._open_view()
+        widgets.jslink((self.play, "value"), (self.slider, "value"))
+        self.view.observe(self._handler(self._open_view), "value")
+        for choice in self.choices.values():
+            choice.observe(self._handler(self._open_choice), "value")
+        self.slider.observe(self._handler(self._show_row), "value")
+        self.next_ending.on_click(self._handler(lambda: self._jump(self._sheet.endings)))
+        self.next_difference.on_click(self._handler(lambda: self._jump(self._sheet.differences)))
+
+    def _lay_out(self) -> widgets.Widget:
+        if len(self._binders) == 1:
+            self.view.layout.display = "none"
+        bounded = {"max_width": f"{WIDTH_PX}px"}
+        controls = [self.view, *self.choices.values(), self.next_ending, self.next_difference]
+        return widgets.VBox(
+            [
+                widgets.HBox(controls, layout={"flex_flow": "row wrap"}),
+                widgets.HBox([self.play, self.slider], layout=bounded),
+                widgets.GridBox([self._image, self._cursor], layout=bounded),
+                self.table,
+            ]
+        )
+
+    def _handler(self, action: Callable[[], None]) -> Callable[[Any], None]:
+        def handle(event: Any) -> None:
+            if self._settling:
+                return
+            try:
+                action()
+            except Exception:
+                # Jupyter would send this to a log that nobody opens.
+                self.table.value = f"<pre>{html.escape(traceback.format_exc())}</pre>"
+
+        return handle
+
+    def _open_view(self) -> None:
+        binder = self._binders[self.view.value]
+        self._open(binder, binder.pages[0] if binder.first_difference is None else binder.first_difference)
+
+    def _open_choice(self) -> None:
+        binder = self._binders[self.view.value]
+        self._open(binder, tuple(self.choices[axis].value for axis in binder.axes))
+
+    def _open(self, binder: Binder, page: tuple[int, ...]) -> None:
+        self._sheet = sheet = binder.sheet(*page)
+        self._settling = True
+        try:
+            for name, choice in self.choices.items():
+                choice.layout.display = None if name in binder.axes else "none"
+            for place, axis in enumerate(binder.axes):
+                self.choices[axis].options = sorted({page[place] for page in binder.pages})
+                self.choices[axis].value = page[place]
+            self.slider.max = self.play.max = len(sheet.endings) - 1
+            self.slider.value = self.play.value = int(np.argmax(sheet.differences))
+        finally:
+            self._settling = False
+        self.next_ending.disabled = not sheet.endings.any()
+        self.next_difference.disabled = not sheet.differences.any()
+        self._image.value = _picture(sheet)
+        self._show_row()
+
+    def _show_row(self) -> None:
+        row, rows = self.slider.value, len(self._sheet.endings)
+        left = LEFT + (RIGHT - LEFT) * (row + 0.5) / rows
+        self.table.value = _table(self._sheet, row)
+        self._cursor.value = fill("cursor.html", left=100 * left, top=100 * (1 - TOP), height=100 * (TOP - BOTTOM))
+
+    def _jump(self, marked: Array) -> None:
+        """To the next marked row, or round to the first."""
+        rows = np.flatnonzero(marked)
+        self.slider.value = int(rows[np.searchsorted(rows, self.slider.value, side="right") % len(rows)])
+
+    def __repr__(self) -> str:
+        return "\n".join([f"{self._sheet.title}.", *self._sheet.explain(self.slider.value)])
+
+    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
+        """The widget, and a still of it for readers with no kernel."""
+        png = base64.b64encode(_picture(self._sheet, self.slider.value)).decode()
+        still = fill("still.html", title=self._sheet.title, png=png, width=WIDTH_PX, rows=self.table.value)
+        return {
+            **self.widget._repr_mimebundle_(),
+            "text/plain": repr(self),
+            "image/png": png,
+            "text/html": still,
+        }
+
+
+def _picture(sheet: Sheet, cursor: int | None = None) -> bytes:
+    (axes,) = look.new_axes(height=2.0, layout=None)
+    picture = look.picture_of(axes)
+    picture.subplots_adjust(left=LEFT, right=RIGHT, bottom=BOTTOM, top=TOP)
+    sheet.draw(axes)
+    endings = np.flatnonzero(sheet.endings) + 0.5
+    if 0 < len(endings) <= MOST_ENDINGS_DRAWN:
+        span = axes.get_xaxis_transform()
+        axes.vlines(endings, 0, 1, transform=span, color=look.FAINT, linewidth=0.6, label="ending", zorder=0)
+    if cursor is not None:
+        axes.axvline(cursor, color=look.ROLES["fixed"]["color"], alpha=0.3, linewidth=4)
+    axes.set_xlim(-0.5, len(sheet.endings) - 0.5)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.margins(y=0.15)
+    look.finish(axes, sheet.title, ylabel=axes.get_ylabel())
+    return picture._repr_png_()
+
+
+def _table(sheet: Sheet, selected: int) -> str:
+    rows = len(sheet.endings)
+    first = max(0, min(selected - ROWS_SHOWN // 2, rows - ROWS_SHOWN))
+    groups = [(name, len(list(members))) for name, members in groupby(sheet.columns, lambda one: one.group)]
+    shown = [
+        (row, sheet.endings[row], [(column.text(row), column.mark(row)) for column in sheet.columns])
+        for row in range(first, min(rows, first + ROWS_SHOWN))
+    ]
+    return fill(
+        "rows.html",
+        groups=groups,
+        edges={0, *accumulate(span for _, span in groups)},
+        columns=sheet.columns,
+        rows=shown,
+        selected=selected,
+        inherits=any(column.inherits is not None and column.inherits.any() for column in sheet.columns),
+        tally=f"{np.count_nonzero(sheet.differences):,} of {rows:,} rows differ",
+        explanation=sheet.explain(selected),
+    )

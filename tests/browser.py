@@ -1,0 +1,68 @@
+"""JupyterLab on loopback, in real Chromium."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+
+from playwright.sync_api import expect, sync_playwright
+
+CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
+
+
+@contextmanager
+def new_page(height=1200):
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
+        yield browser.new_page(viewport={"width": 1300, "height": height})
+        browser.close()
+
+
+@contextmanager
+def jupyterlab(folder, home, theme="JupyterLab Light"):
+    """Serve `folder`, with settings of its own under `home`. Yields a function from a file's name to its URL."""
+    settings = {
+        "apputils-extension/themes": {"theme": theme},
+        "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
+        "notebook-extension/tracker": {"windowingMode": "none"},
+    }
+    for plugin, values in settings.items():
+        path = home / "settings/@jupyterlab" / f"{plugin}.jupyterlab-settings"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(values))
+    places = {"JUPYTERLAB_SETTINGS_DIR": "settings", "JUPYTERLAB_WORKSPACES_DIR": "ws", "JUPYTER_RUNTIME_DIR": "run"}
+    env = {**os.environ, **{name: str(home / place) for name, place in places.items()}}
+    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env["PATH"]])
+    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
+    options += ["--LabApp.extension_manager=readonly"]
+    with open(home / "server.log", "w") as log:
+        server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=folder, env=env, stderr=log)
+    try:
+        deadline = time.monotonic() + 90
+        while not (files := [file for file in home.glob("run/jpserver-*.json") if file.stat().st_size]):
+            assert server.poll() is None and time.monotonic() < deadline, (home / "server.log").read_text()
+            time.sleep(0.2)
+        info = json.loads(files[0].read_text())
+        yield lambda name: f"{info['url']}lab/tree/{name}?reset&token={info['token']}"
+    finally:
+        server.terminate()
+        server.wait(30)
+
+
+def open_notebook(page, url):
+    page.goto(url)
+    expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible(timeout=90_000)
+
+
+def start_all_cells(page):
+    page.evaluate("() => { window.finished = window.jupyterapp.commands.execute('notebook:run-all-cells') }")
+
+
+def wait_for_all_cells(page):
+    page.evaluate("async () => { await window.finished }")
+    expect(page.locator("[data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(0)
+    expect(page.locator("[data-mime-type='application/vnd.jupyter.error']")).to_have_count(0)

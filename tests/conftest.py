@@ -1,0 +1,15 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def scratch_logs(tmp_path, monkeypatch):
+    """SB3 makes a log folder for every learn(), even when it writes nothing."""
+    monkeypatch.setenv("SB3_LOGDIR", str(tmp_path / "sb3"))

@@ -1,0 +1,60 @@
+from pathlib import Path
+
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
+
+import rldiag
+from rldiag.envs import Scripted
+
+ROOT = Path(__file__).parent.parent
+
+
+def small_ppo(env=None, algorithm=PPO, policy="MlpPolicy", **options):
+    env = make_vec_env(Scripted, 2) if env is None else env
+    defaults = {"n_steps": 16, "batch_size": 16, "n_epochs": 1, "gamma": 0.9, "gae_lambda": 0.8, "seed": 0}
+    return algorithm(policy, env, device="cpu", **{**defaults, **options})
+
+
+def watched(model, steps=64, **options):
+    with rldiag.watch(model) as recording:
+        model.learn(steps, **options)
+    return recording
+
+
+def verdict(model, steps=64, **options):
+    report = rldiag.check(watched(model, steps, **options))
+    assert not report.crashed, report.crashed[0].traceback
+    return report
+
+
+def passed(report):
+    return {one.code for one in report.passed}
+
+
+def skipped(report):
+    return {one.code: one.reason for one in report.skipped}
+
+
+def finding(report, code):
+    (found,) = (one for one in report.findings if one.code == code)
+    return found
+
+
+class Calls(BaseCallback):
+    """A callback made of functions, each given the callback."""
+
+    def __init__(self, step=None, rollout_end=None, training_end=None):
+        super().__init__()
+        self.step, self.rollout_end, self.training_end = step, rollout_end, training_end
+
+    def _on_step(self):
+        return self.step is None or self.step(self) is not False
+
+    def _on_rollout_end(self):
+        if self.rollout_end:
+            self.rollout_end(self)
+
+    def _on_training_end(self):
+        if self.training_end:
+            self.training_end(self)

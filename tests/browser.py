@@ -18,7 +18,9 @@ OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking",
 def new_page(height=1200):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
-        yield browser.new_page(viewport={"width": 1300, "height": height})
+        page = browser.new_page(viewport={"width": 1300, "height": height})
+        page.set_default_timeout(90_000)
+        yield page
         browser.close()
 
 
@@ -55,14 +57,17 @@ def jupyterlab(folder, home, theme="JupyterLab Light"):
 
 def open_notebook(page, url):
     page.goto(url)
-    expect(page.locator(".jp-Notebook-ExecutionIndicator[data-status=idle]")).to_be_visible(timeout=90_000)
+    # The page shows "idle" before it has a kernel, and running a cell then only asks which kernel to use.
+    kernel = "window.jupyterapp?.shell.currentWidget?.sessionContext?.session?.kernel"
+    page.wait_for_function(f"() => {kernel}?.connectionStatus === 'connected' && {kernel}.status === 'idle'")
 
 
 def start_all_cells(page):
-    page.evaluate("() => { window.finished = window.jupyterapp.commands.execute('notebook:run-all-cells') }")
+    run = "window.jupyterapp.commands.execute('notebook:run-all-cells')"
+    page.evaluate(f"() => {{ {run}.then(() => {{ window.finished = true }}) }}")
 
 
 def wait_for_all_cells(page):
-    page.evaluate("async () => { await window.finished }")
+    page.wait_for_function("() => window.finished", timeout=180_000)
     expect(page.locator("[data-mime-type='application/vnd.jupyter.stderr']")).to_have_count(0)
     expect(page.locator("[data-mime-type='application/vnd.jupyter.error']")).to_have_count(0)

@@ -13,8 +13,8 @@ from IPython.display import display
 
 from rldiag.views import look
 
-# Drawing a frame takes about a tenth of a second, which would otherwise be most of a toy run's time.
-SECONDS_BETWEEN_FRAMES = 0.3
+# Drawing would otherwise be most of a toy run's time.
+WORK_PER_DRAWING = 3
 
 
 class LivePlot:
@@ -34,7 +34,7 @@ class LivePlot:
         self._labels, self._panels, self._xmax, self._levels = (xlabel, ylabel), panels, xmax, levels or {}
         self._points: dict[tuple[str, Any], list[tuple[float, float]]] = defaultdict(list)
         self._handle: Any = None
-        self._drawn_at = 0.0
+        self._next_frame_at = 0.0
 
     def __enter__(self) -> "LivePlot":
         self._handle = display(self.picture(), display_id=True)
@@ -46,13 +46,14 @@ class LivePlot:
     def add(self, panel: str, x: float, y: float, line: Any = None) -> None:
         """Extend one of a panel's lines. The line called "truth" is drawn as the reference."""
         self._points[panel, line].append((x, y))
-        if time.monotonic() - self._drawn_at > SECONDS_BETWEEN_FRAMES:
+        if time.monotonic() > self._next_frame_at:
             self._show()
 
     def _show(self) -> None:
+        start = time.monotonic()
         if self._handle is not None:
             self._handle.update(self.picture())
-        self._drawn_at = time.monotonic()
+        self._next_frame_at = start + (1 + WORK_PER_DRAWING) * (time.monotonic() - start)
 
     def picture(self) -> look.Picture:
         row = look.new_axes(columns=len(self._panels))

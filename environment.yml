@@ -6,6 +6,8 @@ channels:
 dependencies:
   - python=3.11
   - pytorch-cpu=2.13
+  - beautifulsoup4
+  - click
   - gymnasium
   - ipywidgets
   - jinja2
@@ -14,7 +16,9 @@ dependencies:
   - nbval
   - pandas
   - pytest
+  - scipy
   - tensorboard
+  - tqdm
   - pip
   - pip:
       - stable-baselines3

@@ -1,8 +1,35 @@
 """Find the bugs in reinforcement learning that raise no error."""
 
-from rldiag.api import check, check_rollout, step_through, watch
+from typing import TYPE_CHECKING, Any
+
+from rldiag.api import check, check_rollout, load, plot_episodes, plot_steps, step_through, watch
+from rldiag.evidence.run import Run
 from rldiag.findings import Finding
 from rldiag.recording import Recording
 from rldiag.report import Report
 
-__all__ = ["Finding", "Recording", "Report", "check", "check_rollout", "step_through", "watch"]
+if TYPE_CHECKING:
+    from rldiag.capture.sb3.episode_logger import EpisodeLogger as EpisodeLogger
+
+__all__ = [
+    "Finding",
+    "Recording",
+    "Report",
+    "Run",
+    "check",
+    "check_rollout",
+    "load",
+    "plot_episodes",
+    "plot_steps",
+    "step_through",
+    "watch",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # It is an SB3 callback, and importing rldiag mustn't load SB3.
+    if name == "EpisodeLogger":
+        from rldiag.capture.sb3.episode_logger import EpisodeLogger
+
+        return EpisodeLogger
+    raise AttributeError(f"module 'rldiag' has no attribute {name!r}")

@@ -1,15 +1,24 @@
 """The public functions. Each imports what it needs when called, so `import rldiag` loads no framework."""
 
+import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from rldiag.capture.arrays import rollout_from_arrays
+from rldiag.checks import evaluation_curves, log_files
+from rldiag.checks.ledger import Ledger
+from rldiag.evidence.run import Run
+from rldiag.findings import counted
 from rldiag.recording import DEFAULT_BUDGET_MB, Recording
 from rldiag.report import Report
 
 if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
     from rldiag.views.stepper import Stepper
 
 
@@ -37,9 +46,36 @@ def watch(
     return watching()
 
 
-def check(subject: Recording) -> Report:
-    """Report on a recording made by `watch`."""
-    return Report(_recording_of(subject).outcome())
+def check(subject: Any) -> Report:
+    """Report on a recording made by `watch`, or on logs: a path, or what `load` returned."""
+    evidence = _evidence_of(subject)
+    if isinstance(evidence, Recording):
+        return Report(evidence.outcome())
+    from rldiag.logs.formats import LOOKED_FOR
+
+    ledger = Ledger(remarks=list(evidence.notes))
+    log_files.examine(evidence, ledger)
+    if evidence.files.empty:
+        ledger.skip(list(ledger.faults.values()), f"no log was found; rldiag looked for {LOOKED_FOR}")
+    return Report(ledger.outcome())
+
+
+def load(path: str | os.PathLike[str]) -> Run:
+    """Read a log file, a run folder or a folder of runs into DataFrames: `scalars`, `episodes`, `evaluations`."""
+    run = read_logs(path)
+    if len(run.damage):
+        first = run.damage.iloc[0]
+        where = f"{first.file}, {first.place}: {first.problem}"
+        warnings.warn(f"Left out {counted(len(run.damage), 'records')}; see run.damage. First, {where}.", stacklevel=2)
+    return run
+
+
+def read_logs(path: str | os.PathLike[str]) -> Run:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a file or folder's path, but it is {_kind(path)}.")
+    from rldiag.logs import folder
+
+    return folder.load(Path(path).expanduser())
 
 
 def check_rollout(
@@ -78,20 +114,46 @@ def check_rollout(
     return check(recording)
 
 
-def step_through(subject: Recording) -> "Stepper":
+def step_through(subject: Any) -> "Stepper":
     """A widget that shows, row by row, what the env did beside what was stored."""
     from rldiag.views.sheets import sheets_of
     from rldiag.views.stepper import Stepper
 
-    recording = _recording_of(subject)
-    recording.catch_up()
-    return Stepper(sheets_of(recording))
+    return Stepper(sheets_of(_evidence_of(subject)))
 
 
-def _recording_of(subject: Any) -> Recording:
-    if isinstance(subject, Recording):
+def plot_episodes(subject: Any, value: str = "reward", window: int = 100) -> "Figure":
+    """Every single episode of some logs, under the mean of the last `window` that a logger shows instead."""
+    from rldiag.views import plots
+
+    run = subject if isinstance(subject, Run) else load(subject)
+    if run.episodes.empty:
+        raise ValueError(" ".join(["subject holds no single episodes.", *run.notes]))
+    numeric = list(run.episodes.select_dtypes("number"))
+    if value not in numeric:
+        raise ValueError(f"value must be one of {numeric}, but it is {value!r}.")
+    if not (isinstance(window, int) and window > 0):
+        raise ValueError(f"window must be a positive number of episodes, but it is {window!r}.")
+    return plots.episodes(run.episodes, value, window)
+
+
+def plot_steps(subject: Any) -> "Figure":
+    """A line from the step at which each evaluation ran to the step at which it was logged."""
+    from rldiag.views import plots
+
+    evidence = _evidence_of(subject)
+    evaluations = evidence.evaluations if isinstance(evidence, Recording) else evaluation_curves.traced(evidence)[0]
+    if not evaluations:
+        raise ValueError("subject holds no evaluation that can be set against a log; rldiag.check says why.")
+    return plots.evaluation_timeline(evaluations)
+
+
+def _evidence_of(subject: Any) -> Recording | Run:
+    if isinstance(subject, Recording | Run):
         return subject
-    raise TypeError(f"subject must be a recording from rldiag.watch, but it is {_kind(subject)}.")
+    if isinstance(subject, str | os.PathLike):
+        return read_logs(subject)
+    raise TypeError(f"subject must be a recording from rldiag.watch or a path, but it is {_kind(subject)}.")
 
 
 def _require_model(model: Any, expected: str) -> None:

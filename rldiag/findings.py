@@ -1,5 +1,6 @@
 """The four things that a check can come to: a finding, a pass, a skip or a crash."""
 
+import re
 import textwrap
 from dataclasses import dataclass, field
 from typing import Literal
@@ -21,6 +22,7 @@ class Fault:
     fix: str
     unless: str  # when the behaviour is legitimate
     notebook: str
+    within: str = "at"  # "at 3 of 4 episode ends", "in 1 of 2 files"
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,4 +72,4 @@ def labelled(label: str, text: str) -> str:
 
 
 def counted(number: int, plural: str) -> str:
-    return f"{number:,} {plural.removesuffix('s') if number == 1 else plural}"
+    return f"{number:,} {re.sub(r's(?= with|$)', '', plural, count=1) if number == 1 else plural}"

@@ -42,10 +42,14 @@ class Report:
     def to_html(self) -> str:
         return report_page.render(self._outcome)
 
+    def to_page(self) -> str:
+        return "<!doctype html><meta charset='utf-8'>" + self.to_html()
+
     def to_json(self) -> str:
         document = {
             "ok": self.ok,
             "seen": self._outcome.seen,
+            "remarks": self._outcome.remarks,
             "findings": [_plain(finding) for finding in self.findings],
             "passed": [asdict(one) for one in self.passed],
             "skipped": [asdict(one) for one in self.skipped],

@@ -49,15 +49,15 @@ def _harm(value: LoggedValue) -> tuple[bool, bool]:
 
 
 def examine(evaluations: Sequence[LoggedEvaluation], ledger: Ledger) -> None:
-    written = [one for one in evaluations if one.fate == "written"]
+    written = [one for one in evaluations if one.written_step is not None]
     lost = [one for one in evaluations if one.fate != "written"]
     moved = [one for one in written if one.written_step != one.step]
     if not evaluations:
         return
     ledger.examined(EVAL_STEP_DRIFT, len(written))
     ledger.examined(EVAL_NOT_LOGGED, len(evaluations))
-    ledger.seen["evaluations"] += len(evaluations)
-    ledger.skip([EVAL_STEP_DRIFT], "no evaluation was written")
+    ledger.seen.setdefault("evaluations", len(evaluations))
+    ledger.skip([EVAL_STEP_DRIFT], "no evaluation was written with a step")
     if moved:
         ledger.found(EVAL_STEP_DRIFT, _moved(moved))
     if lost:
@@ -71,7 +71,7 @@ def _moved(moved: list[LoggedEvaluation]) -> Sighting:
     late = bool((drift > 0).all())
     summary = f"the result is logged at {'a later' if late else 'another'} step than the evaluation ran"
     details = {
-        "first at": f"step {first.step:,}, where {first.key} was {brief(first.value)}",
+        "first at": _place(first),
         "logged": f"at step {first.written_step:,}",
         "effect": f"points sit up to {drift.abs().max():,} steps {'too far right' if late else 'off'}",
     }
@@ -86,12 +86,16 @@ def _lost(lost: list[LoggedEvaluation]) -> Sighting:
         last = unwritten[-1]
         fates.append(f"{len(unwritten):,} never written, the last being {brief(last.value)} at step {last.step:,}")
     details = {
-        "first at": f"step {first.step:,}, where {first.key} was {brief(first.value)}",
+        "first at": _place(first),
         "effect": "; ".join(fates),
     }
     return Sighting("the result never reaches the log", len(lost), details, _table(lost))
 
 
+def _place(one: LoggedEvaluation) -> str:
+    return f"step {one.step:,}{f' of {one.run}' if one.run else ''}, where {one.key} was {brief(one.value)}"
+
+
 def _table(evaluations: list[LoggedEvaluation]) -> pd.DataFrame:
     table = pd.DataFrame(map(asdict, evaluations)).rename(columns={"index": "evaluation"})
-    return table.astype({"written_step": "Int64"})
+    return table.astype({"written_step": "Int64"}).drop(columns=[] if evaluations[0].run else ["run"])

@@ -32,6 +32,7 @@ class Outcome:
     skipped: list[Skipped]
     crashed: list[Crashed]
     seen: dict[str, int]  # "steps": 9, "terminations": 3
+    remarks: list[str]  # what the reader should know, though it is no finding
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Ledger:
     sightings: dict[str, Sighting] = field(default_factory=dict)
     crashes: dict[str, Crashed] = field(default_factory=dict)
     seen: Counter[str] = field(default_factory=Counter)
+    remarks: list[str] = field(default_factory=list)
 
     def skip(self, faults: Iterable[Fault], reason: str) -> None:
         """Say why these checks are skipped, should they end with nothing examined. The last reason stands."""
@@ -91,11 +93,11 @@ class Ledger:
                 passed.append(Passed(code, self.chances[code], fault.unit))
             else:
                 skipped.append(Skipped(code, self.reasons.get(code, f"there were no {fault.unit} to examine")))
-        return Outcome(findings, passed, skipped, list(self.crashes.values()), dict(self.seen))
+        return Outcome(findings, passed, skipped, list(self.crashes.values()), dict(self.seen), list(self.remarks))
 
     def _finding(self, fault: Fault, sighting: Sighting) -> Finding:
         chances = max(self.chances[fault.code], sighting.count)
-        message = f"{sighting.summary} at {sighting.count:,} of {counted(chances, fault.unit)}"
+        message = f"{sighting.summary} {fault.within} {sighting.count:,} of {counted(chances, fault.unit)}"
         if sighting.alternatives:
             message += f"; this data can't tell that from {' or '.join(sighting.alternatives)}"
         details = {**sighting.details, "fix": fault.fix}

@@ -26,4 +26,5 @@ class LoggedEvaluation:
     value: float
     step: int
     fate: Fate
-    written_step: int | None
+    written_step: int | None  # None also where it was written to a row that has no step
+    run: str = ""  # where it comes from a folder of runs

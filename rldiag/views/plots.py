@@ -3,10 +3,14 @@
 from collections.abc import Mapping, Sequence
 
 import numpy as np
+import pandas as pd
 from matplotlib.ticker import MaxNLocator
 from numpy.typing import ArrayLike
 
+from rldiag.evidence.logged import LoggedEvaluation
 from rldiag.views import look
+
+MOST_PANELS = 3
 
 
 def by_row(title: str, ylabel: str, ended: ArrayLike | None = None, **lines: ArrayLike) -> look.Picture:
@@ -40,6 +44,34 @@ def timeline(title: str, **runs: Sequence[tuple[int, int | None]]) -> look.Pictu
         look.finish(axes, f"{role}: {len(lost)} of {len(pairs)} lost" + (" (×)" if lost else ""), "training step")
     picture = look.picture_of(row[0])
     picture.suptitle(look.plain(title), x=0.01, ha="left", fontsize=12)
+    return picture
+
+
+def evaluation_timeline(evaluations: Sequence[LoggedEvaluation]) -> look.Picture:
+    """Of the first run that has a fault, if one has."""
+    run = next((one for one in evaluations if one.written_step != one.step), evaluations[0]).run
+    pairs = [(one.step, one.written_step) for one in evaluations if one.run == run]
+    role = "fixed" if all(ran == logged for ran, logged in pairs) else "broken"
+    title = f"When each evaluation ran, and where it was logged{f', in {run}' if run else ''}"
+    picture = timeline(title, **{role: pairs})
+    picture.axes[0].set_title(picture.axes[0].get_title("left").removeprefix(f"{role}: "), loc="left", fontsize=11)
+    return picture
+
+
+def episodes(table: pd.DataFrame, value: str = "reward", window: int = 100) -> look.Picture:
+    """A panel for each of the first runs."""
+    runs = list(table.groupby("run", sort=False))
+    row = look.new_axes(columns=min(len(runs), MOST_PANELS))
+    for axes, (name, rows) in zip(row, runs, strict=False):
+        values = rows[value].astype(float)
+        dots = look.style("truth", linestyle="", markersize=4 if len(rows) < 1000 else 1, alpha=0.7)
+        axes.plot(rows.episode, values, label="each episode", **dots)
+        mean = values.rolling(window, min_periods=1).mean()
+        axes.plot(rows.episode, mean, label=f"mean of the last {window}", **look.style("broken", marker=""))
+        look.finish(axes, str(name), "episode", value if axes is row[0] else "", legend=axes is row[-1])
+    picture = look.picture_of(row[0])
+    more = f" (the first {len(row)} of {len(runs)} runs)" if len(runs) > len(row) else ""
+    picture.suptitle(f"Single episodes, and the mean that hides them{more}", x=0.01, ha="left", fontsize=12)
     return picture
 
 

@@ -7,6 +7,7 @@ from rldiag.findings import Passed, counted, labelled
 def render(outcome: Outcome) -> str:
     lines = [summary(outcome)]
     lines += [labelled("crashed", f"{crash.code}: {crash.error}") for crash in outcome.crashed]
+    lines += [labelled("also", f"{remark}.") for remark in outcome.remarks]
     if outcome.passed:
         lines.append(labelled("passed", ", ".join(f"{one.code} ({amount(one)})" for one in outcome.passed)))
     lines += [labelled("skipped", f"{codes}: {reason}") for reason, codes in skips_by_reason(outcome).items()]

@@ -36,6 +36,8 @@ def _sheet(evaluations: Sequence[LoggedEvaluation]) -> Sheet:
         one = evaluations[row]
         if one.fate == "overwritten":
             fate = "No dump came before the key was recorded again, which replaced this value."
+        elif one.written_step is None and one.fate == "written":
+            fate = "It was written to a row that has no step."
         elif one.written_step is None:
             fate = "No dump came afterwards, so the value was never written."
         elif moved[row]:

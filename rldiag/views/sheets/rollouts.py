@@ -128,7 +128,7 @@ def _explain(rollout: Rollout, marks: Marks, row: int, env: int) -> list[str]:
         words = f"reward + γ × {'final' if rollout.ended[at] else 'next'} value − value"
         numbers = f"{reward} + {gamma} × {number(rollout.next_values[at])} − {value}"
     if not rollout.ended[at]:
-        heading = "is the rollout's last, in mid-episode" if last else "is in mid-episode"
+        heading = "is the rollout's last, and its episode goes on" if last else "doesn't end its episode"
         if not last:
             words += f" + γ × λ × advantage[{row + 1}]"
             numbers += f" + {gamma} × {brief(rollout.gae_lambda)} × {number(marks.right[row + 1, env])}"

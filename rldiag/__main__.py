@@ -1,0 +1,3 @@
+from rldiag.cli import main
+
+main(prog_name="rldiag")

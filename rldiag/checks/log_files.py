@@ -1,0 +1,74 @@
+"""What log files show about themselves: damage, restarts, and evaluations that their curves misplace."""
+
+import pandas as pd
+
+from rldiag.checks import evaluation_curves, evaluation_logging
+from rldiag.checks.ledger import Ledger, Sighting
+from rldiag.evidence.run import Run
+from rldiag.findings import Fault, counted
+
+STEP_AXIS_RESTARTS = Fault(
+    "step-axis-restarts",
+    "warning",
+    "files with steps",
+    harm="TensorBoard draws the runs as one line that doubles back, and a mean by step mixes them.",
+    fix="give each run its own folder; to go on with a run, call learn(..., reset_num_timesteps=False)",
+    unless="you resumed from an earlier checkpoint, or count this tag's steps within an episode",
+    notebook="02_eval_step_drift",
+    within="in",
+)
+LOG_DAMAGED = Fault(
+    "log-damaged",
+    "warning",
+    "records",
+    harm="Some readers stop at the first bad record without a word, so the run seems to end there.",
+    fix="copy the file again from where it was written; every other record has been read, and is in rldiag.load",
+    unless="the run is still writing its last line",
+    notebook="05_rllib_episode_returns",
+)
+FAULTS = [STEP_AXIS_RESTARTS, LOG_DAMAGED]
+PLACES_SHOWN = 3
+
+
+def examine(run: Run, ledger: Ledger) -> None:
+    ledger.seen.update(run.tally())
+    ledger.skip([LOG_DAMAGED], "the files hold no rows yet")
+    ledger.skip([STEP_AXIS_RESTARTS], "no file has a curve of two steps or more")
+    with ledger.guarded(LOG_DAMAGED.code):
+        _damage(run, ledger)
+    with ledger.guarded(STEP_AXIS_RESTARTS.code):
+        _restarts(run, ledger)
+    with ledger.guarded("evaluation logging"):
+        evaluations, reason = evaluation_curves.traced(run)
+        ledger.skip(evaluation_logging.FAULTS, reason)
+        evaluation_logging.examine(evaluations, ledger)
+
+
+def _damage(run: Run, ledger: Ledger) -> None:
+    damage = run.damage
+    ledger.examined(LOG_DAMAGED, run.files.records.sum() + len(damage))
+    if len(damage):
+        places = [f"{one.file}, {one.place}: {one.problem}" for one in damage.head(PLACES_SHOWN).itertuples()]
+        details = {"first at": places[0], **({"then": "; ".join(places[1:])} if places[1:] else {})}
+        details["effect"] = f"only these are left out, from {counted(damage.file.nunique(), 'files')}"
+        ledger.found(LOG_DAMAGED, Sighting("the log can't be read", len(damage), details, damage))
+
+
+def _restarts(run: Run, ledger: Ledger) -> None:
+    stepped = [run.scalars, run.evaluations]
+    names = {name for table in stepped for name, steps in table.groupby("run").step if steps.nunique() > 1}
+    files = {file for name in names for file in run._sources.get(name, ())}
+    files |= set(run.files.file[(run.files.format == "evaluations") & (run.files.records > 1)])
+    restarts = run.restarts
+    ledger.examined(STEP_AXIS_RESTARTS, len(files | set(restarts.file)))
+    if restarts.empty:
+        return
+    first: pd.Series = restarts.iloc[0]
+    what = f"falls from step {first.from_step:,} to {first.to_step:,}"
+    if first.overlaps:
+        what = f"begins at step {first.to_step:,}, though {first.overlaps} had reached {first.from_step:,}"
+    details = {
+        "first at": f"{first.file}, where {first.tag} {what}",
+        "effect": "rldiag.load keeps every row; where the whole counter restarts, its run column tells the runs apart",
+    }
+    ledger.found(STEP_AXIS_RESTARTS, Sighting("the steps start again", restarts.file.nunique(), details, restarts))

@@ -1,0 +1,102 @@
+"""The command line."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import click
+
+from rldiag import api
+from rldiag.report import Report
+
+FOUND, BAD_INPUT, NOTHING_EXAMINED = 1, 2, 3
+FILE = click.Path(dir_okay=False, path_type=Path)
+json_option = click.option("--json", "json_file", type=FILE, help="Also write the report to this file, as JSON.")
+html_option = click.option(
+    "--html", "html_file", type=FILE, help="Also write it as one page, to attach to a bug report."
+)
+
+
+class BadInput(click.ClickException):
+    exit_code = BAD_INPUT
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError) as error:
+        raise BadInput(str(error)) from error
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="rldiag")
+def main() -> None:
+    """Find the bugs in reinforcement learning that raise no error.
+
+    Exit status: 0 clean, 1 an error or warning was found, 2 bad usage or unreadable input, 3 nothing could be
+    examined, or a check crashed.
+    """
+
+
+@main.command()
+@click.argument("path", type=click.Path(path_type=Path))
+@json_option
+@html_option
+def check(path: Path, json_file: Path | None, html_file: Path | None) -> None:
+    """Check a log folder, a folder of runs, one log file, or a saved recording."""
+    with plain_errors():
+        report = api.check(path)
+    sys.exit(deliver(report, json_file, html_file))
+
+
+def deliver(report: Report, json_file: Path | None, html_file: Path | None) -> int:
+    """Print and write a report, and return its exit status."""
+    encoding = sys.stdout.encoding or "utf-8"
+    click.echo(report.to_text().encode(encoding, "backslashreplace").decode(encoding))
+    with plain_errors():
+        if json_file:
+            json_file.write_text(report.to_json(), encoding="utf-8")
+        if html_file:
+            html_file.write_text(report.to_page(), encoding="utf-8")
+    if report.crashed:
+        return NOTHING_EXAMINED
+    return FOUND if report.codes else 0 if report.ok else NOTHING_EXAMINED
+
+
+@main.command()
+@click.argument("path", type=click.Path(path_type=Path))
+@click.option("--csv", "csv_file", type=FILE, help="Write the CSV to this new file, and not to the terminal.")
+@click.option(
+    "--tensorboard",
+    "folder",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write a TensorBoard run, with the episode's number as its step, to this new folder.",
+)
+def export(path: Path, csv_file: Path | None, folder: Path | None) -> None:
+    """Write out every single episode of a run: as CSV, or as a TensorBoard run."""
+    from rldiag.logs import writing
+
+    for target in filter(None, (csv_file, folder)):
+        if target.is_file() or (target.is_dir() and any(target.iterdir())):
+            raise BadInput(f"{target} exists already; name a new one, so that nothing is overwritten.")
+    with plain_errors():
+        run = api.read_logs(path)
+    for one in run.damage.itertuples():
+        click.echo(f"Left out {one.file}, {one.place}: {one.problem}.", err=True)
+    for note in run.notes:
+        click.echo(f"{note}.", err=True)
+    if run.episodes.empty:
+        hint = "" if run.notes else " With SB3, give Monitor a filename, or pass rldiag.EpisodeLogger() to learn."
+        click.echo(f"{path} holds no single episodes.{hint}", err=True)
+        sys.exit(NOTHING_EXAMINED)
+    with plain_errors():
+        if csv_file:
+            csv_file.write_text(writing.as_csv(run.episodes), encoding="utf-8")
+        if folder:
+            writing.to_tensorboard(run.episodes, folder)
+    if csv_file or folder:
+        click.echo(f"Wrote {len(run.episodes):,} episodes.", err=True)
+    else:
+        click.echo(writing.as_csv(run.episodes), nl=False)

@@ -1,0 +1,125 @@
+"""Turn what each file holds into the tables of a Run, and give each run a name."""
+
+from pathlib import PurePosixPath
+
+import numpy as np
+import pandas as pd
+
+from rldiag.evidence import run as schema
+from rldiag.evidence.run import Run, table
+from rldiag.logs import formats, monitor, rllib
+from rldiag.logs.contents import NO_STEP, Contents, Curves, joined
+from rldiag.logs.runs import Sorter, Strand
+
+Files = dict[PurePosixPath, Contents]
+
+
+def assemble(root: str, files: Files) -> Run:
+    def label(folder: PurePosixPath, own: str = "", nth: int = 1) -> str:
+        name = str(folder / own) if own or folder.parts else root
+        name += f" ({nth})" if nth > 1 else ""
+        folders[name] = folder.parts
+        return name
+
+    folders: dict[str, tuple[str, ...]] = {}
+    sorter, strands = _sorted(files), {}
+    for strand in sorter.strands:
+        nth = 1 + sum((one.folder, one.name) == (strand.folder, strand.name) for one in strands.values())
+        strands[label(strand.folder, strand.name, nth)] = strand
+    sources = {name: list(dict.fromkeys(strand.files)) for name, strand in strands.items()}
+    episodes, evaluations = [], []
+    for folder in dict.fromkeys(file.parent for file in files):
+        here = {file: contents for file, contents in files.items() if file.parent == folder}
+        tables = {file: one.evaluations for file, one in here.items() if one.evaluations is not None}
+        parts = [part for file, whole in tables.items() for part in _cut_at_restarts(file, whole, sorter)]
+        evaluations += [part.assign(run=label(folder, nth=nth)) for nth, part in enumerate(parts, start=1)]
+        monitors = {str(file): one.monitor for file, one in here.items() if one.monitor is not None and one.records}
+        counts = {False: 0, True: 0}
+        for evaluated, rows in monitor.runs_of(monitors, list(tables.values())):
+            counts[evaluated] += 1
+            episodes.append(rows.assign(run=label(folder, "evaluation env" * evaluated, counts[evaluated])))
+    monitored = {folders[rows.run.iloc[0]] for rows in episodes}
+    notes = [note for contents in files.values() for note in contents.notes]
+    for name, strand in strands.items():
+        listed = strand.episodes
+        if listed is None and not any(folders[name][: len(folder)] == folder for folder in monitored):
+            listed = _logged_episodes(strand.curves)
+        if listed is not None:
+            episodes.append(listed.assign(run=name))
+        if listed is None or "reward" not in listed:
+            notes += _how_to_get_episodes(strand)
+    return Run(
+        scalars=_scalars({name: strand.curves for name, strand in strands.items()}),
+        episodes=table(schema.EPISODES, [rows.assign(episode=np.arange(len(rows))) for rows in episodes]),
+        evaluations=table(schema.EVALUATIONS, evaluations),
+        files=_rows(schema.FILES, [(str(file), one.format, one.records) for file, one in files.items()]),
+        damage=_rows(schema.DAMAGE, [(str(file), *entry) for file, one in files.items() for entry in one.damage]),
+        restarts=_rows(schema.RESTARTS, sorter.restarts),
+        notes=list(dict.fromkeys(notes)),
+        _folders=folders,
+        _sources=sources,
+    )
+
+
+def _sorted(files: Files) -> Sorter:
+    def order(file: PurePosixPath) -> tuple[int, float]:
+        times = files[file].tracks[0].curves.times[:1]
+        return formats.BY_PRECEDENCE.index(files[file].format), float(np.nan_to_num(times).sum())
+
+    iteration_steps: dict[PurePosixPath, dict[int, int]] = {}
+    for file, contents in files.items():
+        for track in contents.tracks:
+            iteration_steps.setdefault(file.parent, {}).update(track.iteration_steps)
+    sorter = Sorter()
+    for file in sorted((file for file in files if files[file].tracks), key=order):
+        tracks, files[file].tracks = files[file].tracks, []
+        for track in tracks if iteration_steps[file.parent] else ():
+            track.curves = rllib.as_in_results(track.curves, iteration_steps[file.parent])
+        sorter.add(file, files[file].format, tracks)
+    sorter.strands.sort(key=lambda strand: strand.folder)
+    return sorter
+
+
+def _cut_at_restarts(file: PurePosixPath, evaluations: pd.DataFrame, sorter: Sorter) -> list[pd.DataFrame]:
+    steps = evaluations.step.to_numpy()
+    falls = np.concatenate([[False], steps[1:] < steps[:-1]])[: len(steps)]
+    sorter.restarts += [(str(file), "timesteps", steps[row - 1], steps[row], "") for row in np.flatnonzero(falls)]
+    return [part for _, part in evaluations.groupby(np.cumsum(falls))]
+
+
+def _logged_episodes(curves: Curves) -> pd.DataFrame | None:
+    """The episodes that rldiag's EpisodeLogger wrote: every tag of its own has a point for each."""
+    columns = {
+        tag.removeprefix(schema.EPISODE_PREFIX): curves.rows(curves.codes == code)
+        for code, tag in enumerate(curves.tags)
+        if tag.startswith(schema.EPISODE_PREFIX)
+    }
+    if not {"reward", "length"} <= columns.keys() or (columns["length"].values % 1 != 0).any():
+        return None
+    steps = columns["reward"].steps
+    whole = {name: one.values for name, one in columns.items() if np.array_equal(one.steps, steps)}
+    return pd.DataFrame({**whole, "step": pd.arrays.IntegerArray(steps, steps == NO_STEP)}) if len(steps) else None
+
+
+def _how_to_get_episodes(strand: Strand) -> list[str]:
+    if {formats.RLLIB_CSV, formats.RLLIB_JSON} & strand.spans.keys():
+        new_stack = "timesteps_total" not in strand.curves.tags
+        return [rllib.HOW_TO_LOG] if new_stack else []
+    return [rllib.ONLY_EVENTS] if any(tag.startswith(rllib.EVENT_PREFIX) for tag in strand.curves.tags) else []
+
+
+def _scalars(runs: dict[str, Curves]) -> pd.DataFrame:
+    curves = joined(list(runs.values()))
+    lengths = np.array([len(one) for one in runs.values()], dtype=int)
+    columns = {
+        "run": pd.array(list(runs), dtype="str").repeat(lengths),
+        "tag": pd.array(curves.tags, dtype="str").take(curves.codes),
+        "step": pd.arrays.IntegerArray(curves.steps, curves.steps == NO_STEP),
+        "value": curves.values,
+        "wall_time": curves.times,
+    }
+    return pd.DataFrame(columns, copy=False)
+
+
+def _rows(columns: dict[str, object], rows: list) -> pd.DataFrame:
+    return pd.DataFrame(rows, columns=list(columns)).astype(columns)

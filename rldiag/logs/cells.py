@@ -1,0 +1,65 @@
+"""Numbers as loggers and spreadsheets write them. A cell is matched against patterns, never evaluated."""
+
+import re
+from collections.abc import Iterable
+from typing import Any
+
+_WRAPPED = re.compile(r"(?:[\w.]{1,40}\(|[\[( ])+([^\[\](),]*)[\]) ]*(?:,\s*(?:dtype|device|grad_fn)=.*)?[,\])]")
+_CALL = re.compile(r"np\.\w+\(|\)")
+_WORDS = {"true": 1.0, "false": 0.0}
+MISSING = {"", "none", "null", "n/a", "na", "#n/a", "-"}
+
+_NUMERAL = re.compile(r"\[?[-+]?([\d.,]+)(?:[eE][-+]?\d+)?\]?")
+_EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_FORMS = {
+    ".": re.compile(r"(?:\d*|\d{1,3}(?:,\d{3})+)(?:\.\d*)?"),
+    ",": re.compile(r"(?:\d*|\d{1,3}(?:\.\d{3})+)(?:,\d*)?"),
+}
+
+
+def number(cell: Any) -> float | None:
+    """The number in 1.5, "1.5", [1.5], "[1.5]", "tensor(1.5)" or "True". None for anything else."""
+    if isinstance(cell, list):
+        return number(cell[0]) if len(cell) == 1 and not isinstance(cell[0], list) else None
+    try:
+        return None if cell is None or (isinstance(cell, str) and "_" in cell and cell[-1] != ")") else float(cell)
+    except OverflowError:
+        return None
+    except ValueError:
+        text = cell.strip()
+    if len(text) < 200 and (inner := _WRAPPED.fullmatch(text)):
+        return number(inner[1])
+    return number(text.replace("−", "-")) if text.startswith("−") else _WORDS.get(text.lower())
+
+
+def numbers(cell: Any) -> list[float] | None:
+    """The numbers in a list, or in its text, such as "[np.float64(1.0), 2]". None for anything else."""
+    if isinstance(cell, str) and cell.startswith("[") and cell.endswith("]"):
+        cell = _CALL.sub("", cell[1:-1]).replace(",", " ").split()
+    if not isinstance(cell, list):
+        return None
+    found = [value for value in map(number, cell) if value is not None]
+    return found if len(found) == len(cell) else None
+
+
+def decimal_marks(cells: Iterable[str]) -> set[str]:
+    """The marks that some cell can only be read with. 1,234 is a witness for neither."""
+    marks = set()
+    for cell in cells:
+        if (numeral := _NUMERAL.fullmatch(cell)) and not _EITHER.fullmatch(numeral[1]):
+            fitting = [mark for mark, form in _FORMS.items() if form.fullmatch(numeral[1])]
+            marks.update(fitting if len(fitting) == 1 else ())
+    return marks
+
+
+def with_decimal_point(cell: str, marks: set[str]) -> str | None:
+    """A numeral rewritten as Python reads it; other text as it is. None if it could be two numbers."""
+    numeral = _NUMERAL.fullmatch(cell)
+    fitting = {mark for mark, form in _FORMS.items() if numeral and form.fullmatch(numeral[1])}
+    if not fitting or ("," not in cell and "." not in cell):
+        return cell
+    if len(fitting) == 2:
+        fitting = marks or ({"."} if "." in cell else fitting)
+    if len(fitting) == 2:
+        return None
+    return cell.replace(",", "") if fitting == {"."} else cell.replace(".", "").replace(",", ".")

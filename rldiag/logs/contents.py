@@ -1,0 +1,72 @@
+"""What a reader returns for one file, before files are joined into runs."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from rldiag.evidence.arrays import Array
+
+NO_STEP = np.iinfo(np.int64).min
+
+
+@dataclass
+class Curves:
+    """Scalars in the order in which they were written. Every array is (rows,)."""
+
+    tags: list[str]
+    codes: Array  # each row's place in `tags`
+    steps: Array  # int64, or NO_STEP
+    values: Array
+    times: Array  # seconds since 1970, or NaN
+
+    def __len__(self) -> int:
+        return len(self.codes)
+
+    def rows(self, index: Any) -> "Curves":
+        return Curves(self.tags, self.codes[index], self.steps[index], self.values[index], self.times[index])
+
+    def row_tags(self) -> Array:
+        return np.array(self.tags, dtype=object)[self.codes]
+
+
+def joined(pieces: list[Curves]) -> Curves:
+    if len(pieces) == 1:
+        return pieces[0]
+    places = {tag: place for place, tag in enumerate(dict.fromkeys(tag for one in pieces for tag in one.tags))}
+    codes = [np.array([places[tag] for tag in one.tags], dtype=np.int32)[one.codes] for one in pieces]
+    return Curves(
+        list(places),
+        np.concatenate([np.empty(0, np.int32), *codes]),
+        np.concatenate([np.empty(0, np.int64), *(one.steps for one in pieces)]),
+        np.concatenate([np.empty(0), *(one.values for one in pieces)]),
+        np.concatenate([np.empty(0), *(one.times for one in pieces)]),
+    )
+
+
+def curves_of(tags: Any, steps: Any, values: Any, times: Any) -> Curves:
+    places: dict[str, int] = {}
+    codes = np.array([places.setdefault(tag, len(places)) for tag in tags], dtype=np.int32)
+    return Curves(list(places), codes, np.array(steps, np.int64), np.array(values, float), np.array(times, float))
+
+
+@dataclass
+class Track:
+    """One writer's scalars, and the episodes that it listed beside them."""
+
+    curves: Curves
+    episodes: pd.DataFrame | None = None
+    name: str = ""  # the run's own name, where the file is an export that gives one
+    iteration_steps: dict[int, int] = field(default_factory=dict)  # RLlib: the env steps after each iteration
+
+
+@dataclass
+class Contents:
+    format: str = ""
+    records: int = 0  # whole ones
+    damage: list[tuple[str, str]] = field(default_factory=list)  # place, problem
+    tracks: list[Track] = field(default_factory=list)
+    monitor: pd.DataFrame | None = None
+    evaluations: pd.DataFrame | None = None
+    notes: list[str] = field(default_factory=list)

@@ -1,0 +1,12 @@
+"""How much a file may hold. Each limit is far above real use, and is stated in docs/logs.md."""
+
+MB = 2**20
+RECORD_BYTES = 256 * MB  # one record of an event file, which may hold a video
+LINE_CHARACTERS = 64 * MB
+TEXT_FILE_BYTES = 2048 * MB
+UNPACKED_BYTES = 256 * MB  # the arrays of one .npz
+NESTING = 64  # of one JSON line
+
+
+class Unreadable(ValueError):
+    """A whole file is refused. The message names the cause."""

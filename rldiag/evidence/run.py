@@ -1,5 +1,6 @@
 """What a set of log files holds."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import pandas as pd
@@ -44,7 +45,7 @@ class Run:
         return "\n".join([f"<Run of {held or 'nothing'}>", *self.notes])
 
 
-def table(columns: dict[str, object], pieces: list[pd.DataFrame]) -> pd.DataFrame:
+def table(columns: Mapping[str, object], pieces: list[pd.DataFrame]) -> pd.DataFrame:
     """Join pieces. `columns` come first, with their types, and any others follow."""
     joined = pd.concat(pieces, ignore_index=True) if pieces else pd.DataFrame()
     return joined.reindex(columns=list(dict.fromkeys([*columns, *joined.columns]))).astype(columns)

@@ -1,5 +1,6 @@
 """Turn what each file holds into the tables of a Run, and give each run a name."""
 
+from collections.abc import Mapping
 from pathlib import PurePosixPath
 
 import numpy as np
@@ -22,7 +23,8 @@ def assemble(root: str, files: Files) -> Run:
         return name
 
     folders: dict[str, tuple[str, ...]] = {}
-    sorter, strands = _sorted(files), {}
+    strands: dict[str, Strand] = {}
+    sorter = _sorted(files)
     for strand in sorter.strands:
         nth = 1 + sum((one.folder, one.name) == (strand.folder, strand.name) for one in strands.values())
         strands[label(strand.folder, strand.name, nth)] = strand
@@ -121,5 +123,5 @@ def _scalars(runs: dict[str, Curves]) -> pd.DataFrame:
     return pd.DataFrame(columns, copy=False)
 
 
-def _rows(columns: dict[str, object], rows: list) -> pd.DataFrame:
+def _rows(columns: Mapping[str, object], rows: list) -> pd.DataFrame:
     return pd.DataFrame(rows, columns=list(columns)).astype(columns)

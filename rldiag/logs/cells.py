@@ -44,7 +44,7 @@ def numbers(cell: Any) -> list[float] | None:
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:
     """The marks that some cell can only be read with. 1,234 is a witness for neither."""
-    marks = set()
+    marks: set[str] = set()
     for cell in cells:
         if (numeral := _NUMERAL.fullmatch(cell)) and not _EITHER.fullmatch(numeral[1]):
             fitting = [mark for mark, form in _FORMS.items() if form.fullmatch(numeral[1])]

@@ -67,7 +67,8 @@ def read(path: Path, progress: Callable[[int], object]) -> Contents:
 
 def _decode(group: records.Records, contents: Contents) -> list[tuple[Array, Curves]]:
     """Scalars, and the place in the file of each."""
-    places, data, found, others = group.places, group.data, [], []
+    places, data, found = group.places, group.data, []
+    others: list[tuple[int, bytes]] = []
     contents.records += len(places)
     for _ in range(MOST_LAYOUTS):
         if len(places) < FEWEST_ALIKE or data.shape[1] > 160:

@@ -56,7 +56,9 @@ def wide_curves(
         found = [None if cell == "" else cells.number(cell) for cell in column]
         present[:, place] = [value is not None for value in found]
         values[:, place] = np.array(found, dtype=float)
-        odd = [row for row in np.flatnonzero(~present[:, place]) if str(column[row]).lower() not in cells.MISSING]
+        odd = [
+            row for row in np.flatnonzero(~present[:, place]).tolist() if str(column[row]).lower() not in cells.MISSING
+        ]
         if lines is not None and len(odd) < present[:, place].sum():
             contents.damage += [
                 (f"line {lines[row]:,}", f"{name} is {column[row][:40]!r}, not a number") for row in odd

@@ -5,7 +5,7 @@ from pathlib import PurePosixPath
 
 import pandas as pd
 
-from rldiag.logs import axes, twins
+from rldiag.logs import axes, events, twins
 from rldiag.logs.contents import Curves, Track, joined
 
 # Two runs with one seed agree in all but their timings, so the best of several twins is taken.
@@ -66,7 +66,9 @@ class Sorter:
         strand, pairs = max(candidates, key=lambda one: (one[1].agreement, len(one[1].first)), default=(None, None))
         if strand is None or pairs is None or pairs.agreement < LEAST_AGREEMENT:
             return None
-        strand.pieces = [twins.merged(strand.curves, curves, pairs)]
+        strand.pieces = [
+            twins.merged(strand.curves, curves, pairs, narrowed=set(strand.spans) - {format} == {events.FORMAT})
+        ]
         return strand
 
     def _continued(self, file: PurePosixPath, name: str, curves: Curves, spans: axes.Spans) -> Strand:

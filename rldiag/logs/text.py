@@ -52,7 +52,7 @@ def _flat(row: Any, prefix: str = "", depth: int = 1) -> dict[str, Any]:
         raise ValueError(row)
     if depth > limits.NESTING:
         raise RecursionError
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in row.items():
         if isinstance(value, dict):
             flat |= _flat(value, f"{prefix}{key}/", depth + 1)

@@ -51,12 +51,13 @@ def _paired(one: pd.DataFrame, other: pd.DataFrame, key: str) -> pd.DataFrame:
     return counted[0].merge(counted[1], on=["tag", key, "nth"])
 
 
-def merged(first: Curves, second: Curves, pairs: Pairs) -> Curves:
+def merged(first: Curves, second: Curves, pairs: Pairs, narrowed: bool) -> Curves:
+    """`narrowed` says that the first has only what an event file keeps of each value."""
     steps, values = first.steps.copy(), first.values.copy()
     steps[pairs.first] = np.where(steps[pairs.first] == NO_STEP, second.steps[pairs.second], steps[pairs.first])
     # Take the fuller digits only where they narrow to exactly what the first holds.
     with np.errstate(over="ignore"):
-        fuller = second.values[pairs.second].astype(np.float32) == values[pairs.first]
+        fuller = (second.values[pairs.second].astype(np.float32) == values[pairs.first]) & narrowed
     values[pairs.first[fuller]] = second.values[pairs.second[fuller]]
     spelled = {tag.replace("/", "_"): tag for tag in first.tags}
     rest = second.rows(np.setdiff1d(np.arange(len(second)), pairs.second))

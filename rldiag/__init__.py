@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rldiag.api import check, check_rollout, load, plot_episodes, plot_steps, step_through, watch
+from rldiag.api import check, check_rollout, load, plot_episodes, plot_steps, step_through, to_dataframe, watch
 from rldiag.evidence.run import Run
 from rldiag.findings import Finding
 from rldiag.recording import Recording
@@ -22,6 +22,7 @@ __all__ = [
     "plot_episodes",
     "plot_steps",
     "step_through",
+    "to_dataframe",
     "watch",
 ]
 

@@ -8,9 +8,12 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import pandas as pd
+
 from rldiag.capture.arrays import rollout_from_arrays
 from rldiag.checks import evaluation_curves, log_files
 from rldiag.checks.ledger import Ledger
+from rldiag.evidence import archive, tidy
 from rldiag.evidence.run import Run
 from rldiag.findings import counted
 from rldiag.recording import DEFAULT_BUDGET_MB, Recording
@@ -33,10 +36,12 @@ def watch(
     _require_model(model, "model must be a Stable-Baselines3 or sb3-contrib model, such as PPO(...)")
     if not (isinstance(budget_mb, int | float) and budget_mb > 0):
         raise ValueError(f"budget_mb must be a positive number of megabytes, but it is {budget_mb!r}.")
-    from rldiag.capture.sb3.watcher import Watcher
+    from rldiag.capture.sb3.watcher import Watcher, require_env
 
+    if eval_env is not None:
+        require_env(eval_env)
     recording = Recording(budget_mb)
-    watcher = Watcher(model, recording, eval_env)
+    watcher = Watcher(model, recording)
 
     @contextmanager
     def watching() -> Iterator[Recording]:
@@ -47,7 +52,10 @@ def watch(
 
 
 def check(subject: Any) -> Report:
-    """Report on a recording made by `watch`, or on logs: a path, or what `load` returned."""
+    """Report on a recording, on an SB3 model, or on logs: a path, or what `load` returned.
+
+    A model is run for a moment on its own env, with no update.
+    """
     evidence = _evidence_of(subject)
     if isinstance(evidence, Recording):
         return Report(evidence.outcome())
@@ -122,6 +130,25 @@ def step_through(subject: Any) -> "Stepper":
     return Stepper(sheets_of(_evidence_of(subject)))
 
 
+def to_dataframe(subject: Any) -> pd.DataFrame:
+    """A row for each step and env: of an SB3 buffer, of a model's buffer, or of what a recording kept.
+
+    A recording's table has what the env did, and what was stored in the columns named `stored_*`.
+    """
+    owned = (getattr(subject, name, None) for name in ("rollout_buffer", "replay_buffer"))
+    buffer = next((one for one in owned if one is not None), subject)
+    buffers = sys.modules.get("stable_baselines3.common.buffers")
+    if buffers is not None and isinstance(buffer, buffers.BaseBuffer):
+        from rldiag.capture.sb3.buffer_table import table_of
+
+        return table_of(buffer)
+    evidence = _evidence_of(subject) if isinstance(subject, str | os.PathLike) else subject
+    if not isinstance(evidence, Recording):
+        raise TypeError(f"subject must be an SB3 buffer, a model with one or a recording, but it is {_kind(evidence)}.")
+    tables = [*map(tidy.of_rollout, evidence.rollouts), *map(tidy.of_transitions, evidence.transitions)]
+    return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
+
+
 def plot_episodes(subject: Any, value: str = "reward", window: int = 100) -> "Figure":
     """Every single episode of some logs, under the mean of the last `window` that a logger shows instead."""
     from rldiag.views import plots
@@ -152,8 +179,12 @@ def _evidence_of(subject: Any) -> Recording | Run:
     if isinstance(subject, Recording | Run):
         return subject
     if isinstance(subject, str | os.PathLike):
-        return read_logs(subject)
-    raise TypeError(f"subject must be a recording from rldiag.watch or a path, but it is {_kind(subject)}.")
+        path = Path(subject).expanduser()
+        return Recording.open(path) if archive.is_archive(path) else read_logs(path)
+    _require_model(subject, "subject must be a recording from rldiag.watch, an SB3 model or a path")
+    from rldiag.capture.sb3 import trial
+
+    return trial.record(subject)
 
 
 def _require_model(model: Any, expected: str) -> None:

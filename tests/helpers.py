@@ -5,21 +5,15 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
 
 import rldiag
+from rldiag.cases import training
+from rldiag.cases.training import watched
 from rldiag.envs import Scripted
 
 ROOT = Path(__file__).parent.parent
 
 
 def small_ppo(env=None, algorithm=PPO, policy="MlpPolicy", **options):
-    env = make_vec_env(Scripted, 2) if env is None else env
-    defaults = {"n_steps": 16, "batch_size": 16, "n_epochs": 1, "gamma": 0.9, "gae_lambda": 0.8, "seed": 0}
-    return algorithm(policy, env, device="cpu", **{**defaults, **options})
-
-
-def watched(model, steps=64, **options):
-    with rldiag.watch(model) as recording:
-        model.learn(steps, **options)
-    return recording
+    return training.small_ppo(make_vec_env(Scripted, 2) if env is None else env, algorithm, policy, **options)
 
 
 def verdict(model, steps=64, **options):

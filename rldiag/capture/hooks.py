@@ -60,6 +60,7 @@ class Hooks:
     def __init__(self) -> None:
         self.thread: int | None = threading.get_ident()
         self._placed: set[tuple[type, str, Around]] = set()
+        self._spied: list[type] = []
         _open.add(self)
 
     def on_family(self, base: type, name: str, around: Around, when: When) -> None:
@@ -75,6 +76,11 @@ class Hooks:
         definer = next(cls for cls in type(instance).__mro__ if name in vars(cls))
         self._place(definer, name, around, when)
 
+    def on_attribute_reads(self, base: type, getter: Callable[[Any, str], Any]) -> None:
+        """This slows every instance of `base`, so keep it brief."""
+        base.__getattribute__ = getter  # type: ignore[method-assign, assignment]
+        self._spied.append(base)
+
     def _place(self, cls: type, name: str, around: Around, when: When) -> None:
         inner = vars(cls).get(name)
         if isinstance(inner, FunctionType | _Hook) and (cls, name, around) not in self._placed:
@@ -88,6 +94,8 @@ class Hooks:
             if isinstance(vars(cls).get(name), _Hook):
                 setattr(cls, name, _without_closed(vars(cls)[name]))
         self._placed.clear()
+        while self._spied:
+            delattr(self._spied.pop(), "__getattribute__")
 
 
 def is_(target: Any) -> When:

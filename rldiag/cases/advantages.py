@@ -7,9 +7,9 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.env_util import make_vec_env
 
-from rldiag.api import watch
 from rldiag.cases.case import case
 from rldiag.cases.editing import edited
+from rldiag.cases.training import small_ppo, watched
 from rldiag.envs import Scripted
 from rldiag.recording import Recording
 
@@ -44,11 +44,7 @@ BUFFER_EDITS = {
 
 
 def _record(algorithm: Any, buffer: Any) -> Recording:
-    options = {"n_steps": 16, "batch_size": 48, "n_epochs": 1, "gamma": 0.9, "gae_lambda": 0.8, "seed": 0}
-    model = algorithm("MlpPolicy", make_vec_env(Scripted, 3), rollout_buffer_class=buffer, device="cpu", **options)
-    with watch(model) as recording:
-        model.learn(96)
-    return recording
+    return watched(small_ppo(make_vec_env(Scripted, 3), algorithm, rollout_buffer_class=buffer, batch_size=48), 96)
 
 
 def _collector(old: str, new: str, broken: bool) -> Recording:

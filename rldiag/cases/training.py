@@ -7,9 +7,12 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 from sb3_contrib import RecurrentPPO
+from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
 
+from rldiag.api import watch
 from rldiag.envs import Recall
+from rldiag.recording import Recording
 
 Key = TypeVar("Key")
 
@@ -58,6 +61,23 @@ def with_constant_critic(model: Any, value: float = 0.0) -> Any:
         model.policy.value_net.weight.zero_()
         model.policy.value_net.bias.fill_(value)
     return model
+
+
+def small_ppo(env: Any, algorithm: Any = PPO, policy: Any = "MlpPolicy", **options: Any) -> Any:
+    defaults = {"n_steps": 16, "batch_size": 16, "n_epochs": 1, "gamma": 0.9, "gae_lambda": 0.8, "seed": 0}
+    return algorithm(policy, env, **{"device": "cpu", **defaults, **options})
+
+
+def small_dqn(env: Any, algorithm: Any = DQN, policy: Any = "MlpPolicy", **options: Any) -> Any:
+    """Or any other off-policy algorithm."""
+    defaults = {"buffer_size": 1000, "learning_starts": 32, "batch_size": 8, "train_freq": 4, "gamma": 0.9, "seed": 0}
+    return algorithm(policy, env, **{"device": "cpu", "policy_kwargs": {"net_arch": [16]}, **defaults, **options})
+
+
+def watched(model: Any, steps: int = 64, **options: Any) -> Recording:
+    with watch(model) as recording:
+        model.learn(steps, **options)
+    return recording
 
 
 def recall_model(seed: int = 0, env: Any = None) -> RecurrentPPO:

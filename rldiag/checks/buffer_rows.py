@@ -3,34 +3,44 @@
 from dataclasses import replace
 
 import numpy as np
-import pandas as pd
 
 from rldiag import returns
+from rldiag.checks import observations, updates
 from rldiag.checks.advantages.comparison import Comparison
 from rldiag.checks.advantages.mistakes import UNEXPLAINED_MISMATCH
-from rldiag.checks.advantages.wording import first_cell
-from rldiag.checks.ledger import EVIDENCE_ROWS, Ledger, Sighting
-from rldiag.evidence.arrays import Array, Parts, brief, pick, rows_differ
-from rldiag.evidence.rollout import Rollout
-from rldiag.findings import Fault
+from rldiag.checks.cells import Cells
+from rldiag.checks.ledger import Ledger
+from rldiag.checks.updates import ACTION_MISMATCH
+from rldiag.evidence.arrays import Array, rows_differ
+from rldiag.evidence.rollout import LogProbs, Rollout
 
 
-def examine(rollout: Rollout, ledger: Ledger) -> None:
+def examine(rollout: Rollout, ledger: Ledger, probed: LogProbs | None) -> None:
+    if probed is not None:
+        updates.examine_actions(probed, ledger)
     buffer = rollout.buffer
     if buffer is None:
         return
-    pairs: dict[str, tuple[Parts, Parts]] = {
-        "observation": (buffer.env_observations, buffer.observations),
-        "action": ({"": buffer.env_actions}, {"": buffer.actions}),
-        "value": ({"": rollout.values}, {"": buffer.values}),
-    }
-    for name, (truth, stored) in pairs.items():
-        summary = f"the stored {name} isn't the one of that step"
-        _enter(ledger, UNEXPLAINED_MISMATCH, summary, rollout, rows_differ(truth, stored, axes=2), truth, stored)
+    cells = Cells(ledger, "rollout", rollout.index)
+    for fault in (ACTION_MISMATCH, observations.OBS_CAST_LOSSY, observations.OBS_ALIASED):
+        ledger.examined(fault, rollout.rewards.size)
+    truth, stored = buffer.env_observations, buffer.observations
+    if stored is not truth:
+        wrong = rows_differ(truth, stored, axes=2)
+        observations.examine_rows(cells, wrong, truth, stored, buffer.returned, "observation")
+    for fault, summary, one, other in [
+        (
+            ACTION_MISMATCH,
+            "the stored action doesn't map to the one that the env got",
+            buffer.env_actions,
+            buffer.actions,
+        ),
+        (UNEXPLAINED_MISMATCH, "the stored value isn't the one of that step", rollout.values, buffer.values),
+    ]:
+        cells.enter(fault, summary, rows_differ({"": one}, {"": other}, axes=2), one, other)
     targets = rollout.advantages + buffer.values
-    summary = "the critic's target isn't advantage plus value"
     wrong = _wrong_returns(rollout, buffer.returns, targets)
-    _enter(ledger, UNEXPLAINED_MISMATCH, summary, rollout, wrong, {"": targets}, {"": buffer.returns})
+    cells.enter(UNEXPLAINED_MISMATCH, "the critic's target isn't advantage plus value", wrong, targets, buffer.returns)
 
 
 def _wrong_returns(rollout: Rollout, stored: Array, targets: Array) -> Array:
@@ -42,23 +52,3 @@ def _wrong_returns(rollout: Rollout, stored: Array, targets: Array) -> Array:
         if Comparison(implied).match(returns.RIGHT).whole:
             return np.zeros_like(wrong)
     return wrong
-
-
-def _enter(
-    ledger: Ledger, fault: Fault, summary: str, rollout: Rollout, cells: Array, truth: Parts, stored: Parts
-) -> None:
-    if not cells.any():
-        return
-    row, env = first_cell(cells)
-    places = [tuple(place) for place in np.argwhere(cells)[: EVIDENCE_ROWS // 10]]
-    evidence = pd.DataFrame(places, columns=["row", "env"]).assign(
-        rollout=rollout.index,
-        expected=[brief(pick(truth, place)) for place in places],
-        stored=[brief(pick(stored, place)) for place in places],
-    )
-    details = {
-        "first at": f"rollout {rollout.index}, env {env}, row {row}",
-        "expected": evidence.expected[0],
-        "stored": evidence.stored[0],
-    }
-    ledger.found(fault, Sighting(summary, int(cells.sum()), details, evidence))

@@ -12,6 +12,7 @@ import pandas as pd
 from rldiag.findings import SEVERITIES, Crashed, Fault, Finding, Passed, Skipped, counted
 
 EVIDENCE_ROWS = 1000
+ENOUGH_ROWS = 100
 
 
 @dataclass
@@ -65,6 +66,18 @@ class Ledger:
             if alike and len(first.evidence) < EVIDENCE_ROWS:
                 first.evidence = pd.concat([first.evidence, sighting.evidence], ignore_index=True)
         first.evidence = first.evidence.head(EVIDENCE_ROWS).copy()
+
+    def count_if_well_known(self, fault: Fault, count: int) -> bool:
+        """A fault may recur on every step, and a table for each would slow the run."""
+        known = self.sightings.get(fault.code)
+        if known is None or known.count < ENOUGH_ROWS:
+            return False
+        known.count += count
+        return True
+
+    def remark(self, text: str) -> None:
+        if text not in self.remarks:
+            self.remarks.append(text)
 
     def crashed(self, part: str, error: Exception) -> None:
         text = "".join(traceback.format_exception(error))

@@ -1,8 +1,10 @@
 """Toy deterministic envs, small enough to work out by hand. Each carries its exact answer."""
 
 from rldiag.envs.counter import Counter
+from rldiag.envs.drip import Drip
 from rldiag.envs.lock import Lock
 from rldiag.envs.recall import Recall
 from rldiag.envs.scripted import Scripted
+from rldiag.envs.trading import Trading
 
-__all__ = ["Counter", "Lock", "Recall", "Scripted"]
+__all__ = ["Counter", "Drip", "Lock", "Recall", "Scripted", "Trading"]

@@ -42,9 +42,15 @@ def rows_differ(first: Parts, second: Parts, axes: int) -> Array:
         one, other = one.reshape(*lead, -1), second[key].reshape(*lead, -1)
         unequal = one != other
         if unequal.any() and "f" in (one.dtype.kind, other.dtype.kind):
-            unequal = ~np.isclose(one, other, rtol=2 * FLOAT32_EPS, atol=1e-37, equal_nan=True)
+            wide = one[unequal].astype(np.float64), other[unequal].astype(np.float64)
+            unequal[unequal] = ~np.isclose(*wide, rtol=2 * FLOAT32_EPS, atol=1e-37, equal_nan=True)
         masks.append(unequal.any(axis=-1))
     return np.logical_or.reduce(masks)
+
+
+def cast_like(parts: Parts, model: Parts) -> Parts:
+    with np.errstate(all="ignore"):
+        return {key: part.astype(model[key].dtype) for key, part in parts.items()}
 
 
 def same(first: Parts, second: Parts) -> bool:
@@ -60,7 +66,8 @@ def size_in_bytes(value: Any) -> int:
     if isinstance(value, dict):
         return sum(size_in_bytes(item) for item in value.values())
     if hasattr(value, "__dataclass_fields__"):
-        return sum(size_in_bytes(getattr(value, name)) for name in value.__dataclass_fields__)
+        fields = (getattr(value, name) for name in value.__dataclass_fields__)
+        return sum(size_in_bytes(field) for field in {id(field): field for field in fields}.values())
     return 8
 
 
@@ -81,3 +88,14 @@ def brief_pair(first: float, second: float) -> tuple[str, str]:
     """Two numbers, with enough digits to tell them apart."""
     digits = next((n for n in range(4, 10) if f"{first:.{n}g}" != f"{second:.{n}g}"), 4)
     return f"{first + 0:.{digits}g}", f"{second + 0:.{digits}g}"
+
+
+def brief_apart(first: Parts, second: Parts) -> tuple[str, str]:
+    """Two observations in brief; or, if they look alike in brief, the first entry at which they differ."""
+    if brief(first) == brief(second):
+        for key, part in first.items():
+            for place in np.flatnonzero(part.ravel() != second[key].ravel())[:1]:
+                one, other = brief_pair(float(part.flat[place]), float(second[key].flat[place]))
+                name = f"{key or 'entry'}[{place}] = " if part.size > 1 or key else ""
+                return name + one, name + other
+    return brief(first), brief(second)

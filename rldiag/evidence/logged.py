@@ -15,6 +15,7 @@ class LoggedValue:
     evaluation: int | None  # which evaluation it reports, counted from 0
     fate: Fate = "never written"
     written_step: int | None = None  # the step that the dump stamped on it
+    users: bool = False  # a metric of the user's own, and no part of an evaluation
 
 
 @dataclass(slots=True)
@@ -28,3 +29,15 @@ class LoggedEvaluation:
     fate: Fate
     written_step: int | None  # None also where it was written to a row that has no step
     run: str = ""  # where it comes from a folder of runs
+
+
+@dataclass(slots=True)
+class Reading:
+    """A value that a callback logged after it had looked at an env that had just reset itself."""
+
+    key: str
+    value: float
+    step: int
+    source: str  # what it looked at
+    at_end: float  # what that held as the episode ended
+    after_reset: float

@@ -22,6 +22,20 @@ class BufferRows:
     values: Array  # (T, N) stored
     returns: Array  # (T, N) stored critic targets
     first_steps: Array  # (T, N) whether step t really began an episode
+    returned: Parts | None = None  # (T, N, ...) what step t returned, if the env returns the same array again
+
+
+@dataclass
+class LogProbs:
+    """The stored actions of B rows of a rollout, put to the policy again before any update. Arrays are (B,)."""
+
+    rollout: int
+    rows: Array
+    envs: Array
+    stored: Array
+    collecting: Array  # in the mode that collects
+    training: Array | None  # in training mode
+    comparable: Array  # nothing but the action could make `collecting` differ from `stored`
 
 
 @dataclass

@@ -72,7 +72,13 @@ class LivePlot:
                     axes.annotate(name, (1.01, level), xycoords=axes.get_yaxis_transform(), va="center", size=9)
             look.finish(axes, panel, self._labels[0], self._labels[1] if axes is row[0] else "", legend=False)
             if axes.get_legend_handles_labels()[0]:
-                axes.legend(frameon=False, fontsize=9)
+                corner: dict[str, Any] = {
+                    "loc": "lower right",
+                    "bbox_to_anchor": (1, 1),
+                    "borderpad": 0,
+                    "columnspacing": 1,
+                }
+                axes.legend(frameon=False, fontsize=8, ncols=2, **corner)
             if self._xmax is not None:
                 axes.set_xlim(0, self._xmax * 1.04)
         picture = look.picture_of(row[0])

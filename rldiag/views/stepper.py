@@ -171,4 +171,5 @@ def _table(sheet: Sheet, selected: int) -> str:
         inherits=any(column.inherits is not None and column.inherits.any() for column in sheet.columns),
         tally=f"{np.count_nonzero(sheet.differences):,} of {rows:,} rows differ",
         explanation=sheet.explain(selected),
+        pictures=sheet.pictures(selected),
     )

@@ -157,4 +157,4 @@ def test_what_was_not_seen_is_skipped():
     report = rldiag.check(recording)
     assert not report.ok and "Nothing could be examined" in str(report)
     assert "no rollout" in skipped(report)["dones-shifted"]
-    assert "no rollout buffer" in skipped(verdict(DQN("MlpPolicy", Scripted(), buffer_size=99)))["dones-shifted"]
+    assert "no rollout buffer" in skipped(verdict(DQN("MlpPolicy", Scripted(), buffer_size=99)))["last-value-stale"]

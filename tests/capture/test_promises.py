@@ -10,7 +10,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import Calls, small_ppo, watched
+from helpers import Calls, passed, small_ppo, watched
 from sb3_contrib import RecurrentPPO
 from stable_baselines3 import A2C, DQN, PPO
 from stable_baselines3.common.callbacks import BaseCallback, EvalCallback
@@ -106,7 +106,7 @@ def test_a_fault_inside_rldiag_goes_to_the_report(monkeypatch):
     report = rldiag.check(watched(model))
     assert model.num_timesteps == 64
     assert "ZeroDivisionError" in report.crashed[0].error
-    assert not report.ok and not report.passed
+    assert not report.ok and "dones-shifted" not in passed(report)
 
 
 def test_importing_and_checking_arrays_load_no_framework():

@@ -6,21 +6,12 @@ from typing import Any, Protocol
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import VecEnv
 
 from rldiag.capture.hooks import Hooks
+from rldiag.capture.sb3.member import Ending
 from rldiag.checks.ledger import Ledger
-from rldiag.evidence.arrays import Array, Parts, as_parts, pick, same
-
-
-@dataclass(slots=True)
-class Ending:
-    """An episode's last step as the env itself returned it, below the vector env."""
-
-    terminated: bool
-    truncated: bool
-    observation: Parts
-    reaches_learner_as_is: bool = False  # no vector wrapper changes this env's observations
+from rldiag.evidence.arrays import Array, Parts, as_parts, pick
 
 
 @dataclass(slots=True)
@@ -35,16 +26,23 @@ class Step:
     finals: dict[int, Parts] = field(default_factory=dict)  # by env, the final observation in its info
     endings: dict[int, Ending] = field(default_factory=dict)  # by env; empty if the envs can't be reached
 
+    def read_info(self, env: int, info: dict[str, Any]) -> None:
+        if info.get("TimeLimit.truncated", False):
+            self.timeouts.add(env)
+        if (final := info.get("terminal_observation")) is not None:
+            self.finals[env] = as_parts(final)
+
 
 class Listener(Protocol):
-    def stepped(self, env: Any, step: Step) -> None: ...
-    def was_reset(self, env: Any, observations: Parts) -> None: ...
+    def about_to_step(self, env: Any) -> None: ...
+    def stepped(self, env: Any, step: Step, result: tuple[Any, ...]) -> None: ...
+    def was_reset(self, env: Any, observations: Parts, result: Any) -> None: ...
 
 
-def innermost(env: VecEnv) -> VecEnv:
-    while isinstance(inner := vars(env).get("venv"), VecEnv):
-        env = inner
-    return env
+def vector_layers(env: Any) -> list[Any]:
+    """The outermost first."""
+    inner = vars(env).get("venv")
+    return [env, *(vector_layers(inner) if isinstance(inner, VecEnv) else [])]
 
 
 class EnvTap:
@@ -53,12 +51,10 @@ class EnvTap:
     def __init__(self, hooks: Hooks, ledger: Ledger, listener: Listener) -> None:
         self._hooks, self._ledger, self._listener = hooks, ledger, listener
         self._busy = False
-        self._members: dict[int, int] = {}  # the id of each env inside the vector env being stepped: its place
-        self._endings: dict[int, Ending] = {}
         self.hook_new_classes()
 
     def hook_new_classes(self) -> None:
-        self._hooks.on_family(gym.Env, "step", self._plain_step, self._is_outermost_or_member)
+        self._hooks.on_family(gym.Env, "step", self._plain_step, self._is_outermost)
         self._hooks.on_family(gym.Env, "reset", self._plain_reset, self._is_outermost)
         self._hooks.on_family(VecEnv, "step", self._vector_step, self._is_outermost)
         self._hooks.on_family(VecEnv, "reset", self._vector_reset, self._is_outermost)
@@ -66,66 +62,46 @@ class EnvTap:
     def _is_outermost(self, env: Any) -> bool:
         return not self._busy
 
-    def _is_outermost_or_member(self, env: Any) -> bool:
-        return not self._busy or id(env) in self._members
-
     def _call(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._busy = True
         try:
             return method(*args, **kwargs)
         finally:
-            self._busy, self._members = False, {}
+            self._busy = False
 
     def _vector_step(self, env: VecEnv, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        base = innermost(env)
-        if isinstance(base, DummyVecEnv) and base.num_envs == env.num_envs:
-            self._members = {id(member): place for place, member in enumerate(base.envs)}
-        self._endings = {}
+        with self._ledger.guarded("recording an env step"):
+            self._listener.about_to_step(env)
         actions = _copy_of_action(args, kwargs)
         result = self._call(step, args, kwargs)
         with self._ledger.guarded("recording an env step"):
             observations, rewards, dones, infos = result
             record = Step(actions, as_parts(observations), np.array(rewards), np.array(dones, dtype=bool))
-            record.endings = self._endings
-            if record.endings or record.dones.any():
-                _read_infos(record, infos)
-                _compare_layers(record, env, base)
-            self._listener.stepped(env, record)
+            for place in record.dones.nonzero()[0].tolist():
+                record.read_info(place, infos[place])
+            self._listener.stepped(env, record, result)
         return result
 
     def _vector_reset(self, env: VecEnv, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = self._call(reset, args, kwargs)
         with self._ledger.guarded("recording an env reset"):
-            self._listener.was_reset(env, as_parts(result))
+            self._listener.was_reset(env, as_parts(result), result)
         return result
 
     def _plain_step(self, env: gym.Env, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._busy:
-            return self._member_step(env, step, args, kwargs)
         action = _copy_of_action(args, kwargs)
         result = self._call(step, args, kwargs)
         with self._ledger.guarded("recording an env step"):
             observation, reward, *flags, _ = result
             done = np.array([np.any(flags)])
-            self._listener.stepped(env, Step(action[None], _batch_of_one(observation), np.ravel(reward), done))
-        return result
-
-    def _member_step(self, env: gym.Env, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        place = self._members.pop(id(env))
-        try:
-            result = step(*args, **kwargs)
-        finally:
-            self._members[id(env)] = place
-        if result[2] or result[3]:
-            with self._ledger.guarded("recording an episode's end"):
-                self._endings[place] = Ending(bool(result[2]), bool(result[3]), as_parts(result[0]))
+            self._listener.stepped(env, Step(action[None], _batch_of_one(observation), np.ravel(reward), done), result)
         return result
 
     def _plain_reset(self, env: gym.Env, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = self._call(reset, args, kwargs)
         if isinstance(result, tuple):
             with self._ledger.guarded("recording an env reset"):
-                self._listener.was_reset(env, _batch_of_one(result[0]))
+                self._listener.was_reset(env, _batch_of_one(result[0]), result[0])
         return result
 
 
@@ -144,22 +120,3 @@ def _as_array(action: Any) -> Array:
 def _batch_of_one(observation: Any) -> Parts:
     # SB3 has no Tuple spaces, so such an env isn't this model's, and its observations may well be ragged.
     return {} if isinstance(observation, tuple) else pick(as_parts(observation), None)
-
-
-def _read_infos(step: Step, infos: Sequence[dict[str, Any]]) -> None:
-    for env in {*np.flatnonzero(step.dones).tolist(), *step.endings}:
-        if infos[env].get("TimeLimit.truncated", False):
-            step.timeouts.add(env)
-        if (final := infos[env].get("terminal_observation")) is not None:
-            step.finals[env] = as_parts(final)
-
-
-def _compare_layers(step: Step, env: VecEnv, base: VecEnv) -> None:
-    if env is base:
-        inner = step.observations
-    elif step.endings and isinstance(base, DummyVecEnv):
-        inner = {key or "": part for key, part in base.buf_obs.items()}
-    else:
-        return
-    for place, ending in step.endings.items():
-        ending.reaches_learner_as_is = env is base or same(pick(inner, place), pick(step.observations, place))

@@ -1,5 +1,6 @@
 """Follow each value from a logger's `record` to the dump that writes it, if one does."""
 
+import math
 from collections.abc import Callable
 from numbers import Real
 from typing import Any, Protocol
@@ -9,6 +10,7 @@ import torch
 from stable_baselines3.common.logger import DISABLED, Logger
 
 from rldiag.capture.hooks import Hooks
+from rldiag.capture.sb3.metric_reads import MetricReads
 from rldiag.evidence.logged import LoggedValue
 from rldiag.recording import Recording
 
@@ -23,8 +25,10 @@ class Context(Protocol):
 
 
 class LoggerTap:
-    def __init__(self, hooks: Hooks, recording: Recording, model: Any, context: Context) -> None:
+    def __init__(self, hooks: Hooks, recording: Recording, model: Any, context: Context, reads: MetricReads) -> None:
         self._recording, self._model, self._context = recording, model, context
+        self._reads = reads
+        self._algorithms_keys: set[str] = set()
         self._busy = False
         self._logger: Logger | None = None
         self._pending: dict[str, list[LoggedValue]] = {}  # several only where record_mean averages them
@@ -61,11 +65,14 @@ class LoggerTap:
         result = self._call(logger, dump, *args, **kwargs)
         with self._recording.ledger.guarded("recording the logger"):
             step = int(next(iter(args), kwargs.get("step", 0)))
-            for values in self._pending.values():
+            for key, values in self._pending.items():
+                self._reads.written(key)
                 for value in values:
                     value.fate, value.written_step = "written", step
                     if logger.level == DISABLED:
                         value.evaluation = None  # Nothing is meant to be written.
+                    elif value.evaluation is None:
+                        self._recording.add_value(value)
             self._pending = {}
         return result
 
@@ -74,17 +81,25 @@ class LoggerTap:
         if number is None:
             return
         evaluation = self._context.evaluation_to_report
+        if self._context.algorithm_is_running:
+            self._algorithms_keys.add(key)
+        users = evaluation is None and key not in self._algorithms_keys
         if evaluation is None:
             self._everyday_keys.add(key)
         elif key in self._everyday_keys:
             evaluation = None
         value = LoggedValue(key, number, self._model.num_timesteps, self._context.algorithm_is_running, evaluation)
+        value.users = users and not averaged
+        if users:
+            self._reads.recorded(value)
         earlier = self._pending.pop(key, [])
         for old in earlier:
             if evaluation is None or old.evaluation == evaluation:
                 old.evaluation = None
             if not averaged:
                 old.fate = "overwritten"
+                if old.users and value.users and old.value != number and not math.isnan(number):
+                    self._recording.add_value(old)
         kept = [old for old in earlier if old.evaluation is not None] if averaged else []
         self._pending[key] = [*kept, value]
         if evaluation is not None:

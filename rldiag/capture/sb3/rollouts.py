@@ -21,12 +21,28 @@ class Unreadable(Exception):
 
 
 @dataclass(slots=True)
+class Forward:
+    """One call of an actor-critic policy. Tensors are (N, ...)."""
+
+    actions: torch.Tensor
+    values: torch.Tensor
+    log_probs: torch.Tensor
+    memory: critic.Memory  # the critic's state after the observation
+    args: tuple[Any, ...]  # besides the observation: a recurrent state, action masks
+    kwargs: dict[str, Any]
+
+
+@dataclass(slots=True)
 class Row:
     acted_on: Parts  # (N, ...)
     first_steps: Array  # (N,)
     step: Step
-    values: torch.Tensor | None  # (N, 1) what the policy returned for this row, if we saw it asked
-    memory: critic.Memory  # the critic's state after this row's observation
+    forward: Forward | None  # if we saw the policy asked
+    reused: bool  # the step returned the array that it had acted on
+
+    @property
+    def memory(self) -> critic.Memory:
+        return None if self.forward is None else self.forward.memory
 
 
 @dataclass
@@ -42,11 +58,12 @@ class Truth:
     gae_lambda: float
 
 
-def read_forward(output: Any) -> tuple[torch.Tensor | None, critic.Memory]:
-    """The values, and the critic's new memory, in what an actor-critic policy's forward returned."""
-    if not (isinstance(output, tuple) and len(output) >= 3 and torch.is_tensor(output[1])):
-        return None, None
-    return output[1].detach().clone(), getattr(output[-1], "vf", None)
+def read_forward(output: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward | None:
+    if not (isinstance(output, tuple) and len(output) >= 3 and all(map(torch.is_tensor, output[:3]))):
+        return None
+    actions, values, log_probs = (tensor.detach().clone() for tensor in output[:3])
+    extras = {name: value for name, value in kwargs.items() if name not in ("obs", "deterministic")}
+    return Forward(actions, values, log_probs, getattr(output[-1], "vf", None), args, extras)
 
 
 def truth_of(model: Any, rows: list[Row]) -> Truth:
@@ -89,26 +106,24 @@ def endings_of(steps: list[Step]) -> tuple[Array, Array]:
 
 def _final_values(model: Any, rows: list[Row], places: Array) -> Array:
     """(B,) the critic on the final observations at B (row, env) places."""
-    finals = stack([_final_observation(rows[row], env) for row, env in places])
+    # Where it never reached the learner in a form that the critic reads, the observation before it is the nearest.
+    finals = stack([final_observation(rows[row].step, env) or pick(rows[row].acted_on, env) for row, env in places])
     memory = critic.memory_of_envs([rows[row].memory for row, _ in places], places[:, 1].tolist())
     return critic.values_of(model.policy, finals, memory)
 
 
-def _final_observation(row: Row, env: int) -> Parts:
-    ending = row.step.endings.get(env)
-    if env in row.step.finals:
-        return row.step.finals[env]
-    if ending is not None and ending.reaches_learner_as_is:
-        return ending.observation
-    # It never reached the learner in a form that the critic reads. The observation before it is the nearest.
-    return pick(row.acted_on, env)
+def final_observation(step: Step, env: int) -> Parts | None:
+    ending = step.endings.get(env)
+    if env in step.finals:
+        return step.finals[env]
+    return ending.observation if ending is not None and ending.reaches_learner_as_is else None
 
 
 def rollout_of(model: Any, rows: list[Row], truth: Truth, index: int) -> Rollout:
     """Call this last, so that the buffer is read as the update will find it."""
     buffer, shape = model.rollout_buffer, truth.terminated.shape
     stored = {
-        name: _stored(buffer, name, shape).reshape(shape).astype(np.float64)
+        name: stored_array(buffer, name, shape).reshape(shape).astype(np.float64)
         for name in ("advantages", "values", "returns", "rewards", "episode_starts")
     }
     values = _values(rows, stored["values"])
@@ -133,7 +148,7 @@ def rollout_of(model: Any, rows: list[Row], truth: Truth, index: int) -> Rollout
 
 def _values(rows: list[Row], stored: Array) -> Array:
     """(T, N) what the critic said at each step; what was stored, if the policy was asked in some other way."""
-    seen = [row.values for row in rows if row.values is not None and row.values.numel() == stored.shape[1]]
+    seen = [row.forward.values for row in rows if row.forward and row.forward.values.numel() == stored.shape[1]]
     if len(seen) < len(rows):
         return stored
     return torch.stack(seen).cpu().double().numpy().reshape(stored.shape)
@@ -144,24 +159,30 @@ def _buffer_rows(model: Any, rows: list[Row], stored: dict[str, Array], ended: A
     env_observations = stack([row.acted_on for row in rows])
     env_actions = np.stack([row.step.actions for row in rows])
     try:
-        parts = as_parts(buffer.observations)
+        parts = buffer.observations if isinstance(buffer.observations, dict) else {"": buffer.observations}
         observations = {
-            key: _by_row(parts[key], shape, buffer).reshape(part.shape) for key, part in env_observations.items()
+            key: by_row(np.asarray(parts[key]), shape, buffer).reshape(part.shape)
+            for key, part in env_observations.items()
         }
-        actions = _stored(buffer, "actions", shape).reshape(env_actions.shape)
-    except (Unreadable, AttributeError, KeyError, ValueError):
+        actions = stored_array(buffer, "actions", shape).reshape(env_actions.shape)
+    except (Unreadable, AttributeError, KeyError, TypeError, ValueError):
         return None  # A buffer that compresses or encodes its rows can still have its advantages checked.
     return BufferRows(
         env_observations=env_observations,
         env_actions=env_actions,
-        observations=observations,
+        observations=env_observations if _identical(observations, env_observations) else as_parts(observations),
         actions=_as_sent(model, actions, env_actions),
         rewards=stored["rewards"],
         flags=stored["episode_starts"].astype(bool),
         values=stored["values"],
         returns=stored["returns"],
         first_steps=np.concatenate([rows[0].first_steps[None], ended[:-1]]),
+        returned=stack([row.step.observations for row in rows]) if any(row.reused for row in rows) else None,
     )
+
+
+def _identical(first: Parts, second: Parts) -> bool:
+    return all(np.array_equal(part, second[key]) for key, part in first.items())
 
 
 def _as_sent(model: Any, stored: Array, received: Array) -> Array:
@@ -176,16 +197,16 @@ def _as_sent(model: Any, stored: Array, received: Array) -> Array:
     return clipped
 
 
-def _stored(buffer: Any, name: str, shape: tuple[int, ...]) -> Array:
+def stored_array(buffer: Any, name: str, shape: tuple[int, ...]) -> Array:
     array = getattr(buffer, name, None)
     if isinstance(array, torch.Tensor):
         array = array.detach().cpu().numpy()
     if not isinstance(array, np.ndarray):
         raise Unreadable(f"the rollout buffer has no array called {name}")
-    return _by_row(array, shape, buffer)
+    return by_row(array, shape, buffer)
 
 
-def _by_row(array: Array, shape: tuple[int, ...], buffer: Any) -> Array:
+def by_row(array: Array, shape: tuple[int, ...], buffer: Any) -> Array:
     """(T, N, ...), also once sampling has flattened the array to row env * T + t."""
     steps, envs = shape
     if array.shape[:2] == shape:

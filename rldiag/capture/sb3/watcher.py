@@ -1,58 +1,72 @@
 """Follow a model through `learn`, and route what the taps see to the evidence that it belongs to."""
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import gymnasium as gym
-import numpy as np
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.vec_env import VecEnv
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rldiag.capture.hooks import Hooks, is_
-from rldiag.capture.sb3 import rollouts
 from rldiag.capture.sb3.decisions import DecisionTap
 from rldiag.capture.sb3.env_tap import EnvTap, Step
 from rldiag.capture.sb3.logger_tap import LoggerTap
-from rldiag.checks.advantages import mistakes
-from rldiag.evidence.arrays import Array, Parts, as_parts
+from rldiag.capture.sb3.metric_reads import MetricReads
+from rldiag.capture.sb3.on_policy import RolloutTap
+from rldiag.capture.sb3.replay import ReplayTap
+from rldiag.capture.sb3.training_env import TrainingEnv
+from rldiag.checks import updates
+from rldiag.evidence.arrays import Parts
 from rldiag.recording import Recording
 
 CALLBACK_EVENTS = ("on_training_start", "on_rollout_start", "on_step", "on_rollout_end", "on_training_end")
 
 
+def require_env(env: Any) -> None:
+    if not isinstance(env, gym.Env | VecEnv):
+        raise TypeError(f"eval_env must be a Gymnasium env or an SB3 VecEnv, but it is of type {type(env).__name__}.")
+
+
 class Watcher:
-    def __init__(self, model: Any, recording: Recording, eval_env: Any) -> None:
-        if eval_env is not None and not isinstance(eval_env, gym.Env | VecEnv):
-            kind = type(eval_env).__name__
-            raise TypeError(f"eval_env must be a Gymnasium env or an SB3 VecEnv, but it is of type {kind}.")
+    def __init__(self, model: Any, recording: Recording) -> None:
         self._model, self._recording, self._ledger = model, recording, recording.ledger
         self._decisions = DecisionTap(recording)
         self._learning = self._collecting = self._predicting = self._predicted = False
         self._callbacks: list[BaseCallback] = []  # those now running, the outermost first
+        self._reads = MetricReads(recording, self._callbacks)
         self._evaluations = 0
         self._evaluator_depth: int | None = None  # how many callbacks were running at the open evaluation
         self._reported = False
-        self._rows: list[rollouts.Row] = []
-        self._rollouts = 0
-        self._forward: tuple[Any, Any] = (None, None)
-        self._shown: Parts | None = None  # (N, ...) what the training env last returned
-        self._first_steps: Array | None = None  # (N,)
+        self._training: TrainingEnv | None = None
+        self._rollouts: RolloutTap | None = None
+        self._replay: ReplayTap | None = None
 
-    def __enter__(self) -> None:
-        self._hooks, model = Hooks(), self._model
-        self._recording.expect_a_live_run()
+    def __enter__(self) -> "Watcher":
+        self._hooks, self._undo, model = Hooks(), ExitStack(), self._model
+        self._undo.callback(self._hooks.remove)
+        if getattr(model, "rollout_buffer", None) is not None:
+            self._rollouts = RolloutTap(self._recording, model)
+        elif getattr(model, "replay_buffer", None) is not None:
+            self._replay = ReplayTap(self._hooks, self._recording, model)
+        self._recording.expect_a_model(on_policy=bool(self._rollouts), replays=bool(self._replay))
         with self._ledger.guarded("attaching to the model"):
             self._env_tap = EnvTap(self._hooks, self._ledger, self)
-            LoggerTap(self._hooks, self._recording, model, self)
+            LoggerTap(self._hooks, self._recording, model, self, self._reads)
             self._hooks.on_class_of(model, "learn", self._learn, is_(model))
+            self._undo.enter_context(register_optimizer_step_pre_hook(self._optimiser_step))
             self._events = {event: partial(self._callback, event) for event in CALLBACK_EVENTS}
             self._hook_new_classes()
-            if not self._on_policy:
-                self._ledger.skip(mistakes.FAULTS, "this algorithm has no rollout buffer, and so no advantages")
+        return self
 
     def __exit__(self, *raised: object) -> None:
-        self._hooks.remove()
+        with self._ledger.guarded("detaching from the model"), self._undo:
+            self._pause()
+            if self._rollouts:
+                self._rollouts.updated(training=True)
         self._recording.catch_up()
 
     def _hook_new_classes(self) -> None:
@@ -62,12 +76,16 @@ class Watcher:
             self._hooks.on_family(BaseCallback, event, around, self._is_our_callback)
         if (policy := getattr(self._model, "policy", None)) is not None:
             self._hooks.on_class_of(policy, "predict", self._predict, self._is_asked_outside_training)
-            if self._on_policy:
-                self._hooks.on_class_of(policy, "forward", self._policy_forward, self._is_asked_for_a_row)
+            if self._rollouts:
+                self._hooks.on_class_of(policy, "forward", self._rollouts.policy_forward, self._is_asked_for_a_row)
 
-    @property
-    def _on_policy(self) -> bool:
-        return getattr(self._model, "rollout_buffer", None) is not None
+    def training_env(self) -> TrainingEnv:
+        if self._training is None or self._training.env is not self._model.env:
+            self._training = TrainingEnv(self._model, self._recording, bool(self._rollouts or self._replay))
+            self._undo.callback(self._training.members.detach)
+            if self._replay:
+                self._replay.attach()
+        return self._training
 
     @property
     def _taking_training_step(self) -> bool:
@@ -85,15 +103,38 @@ class Watcher:
         self._reported = True
         return self._evaluations
 
-    def _learn(self, model: Any, learn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    @contextmanager
+    def learning(self) -> Iterator[None]:
         with self._ledger.guarded("attaching to the model"):
             self._hook_new_classes()
+            if self._model.env is not None:
+                self.training_env().interrupted = True
         self._learning, self._evaluator_depth = True, None
         try:
-            return learn(*args, **kwargs)
+            yield
         finally:
             self._learning = self._collecting = False
-            self._rows, self._evaluator_depth = [], None
+            self._evaluator_depth = None
+            with self._ledger.guarded("reading the buffer"):
+                self._pause()
+
+    def _learn(self, model: Any, learn: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self.learning():
+            return learn(*args, **kwargs)
+
+    def _pause(self) -> None:
+        if self._rollouts:
+            self._rollouts.close()
+        if self._replay:
+            self._replay.interrupt()
+
+    def _optimiser_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
+        if self.algorithm_is_running and self._hooks.thread == threading.get_ident():
+            with self._ledger.guarded("recording an update"):
+                rate = min(float(group.get("lr") or 0) for group in optimiser.param_groups)
+                updates.examine_rate(rate, self._model.num_timesteps, self._ledger)
+                if self._rollouts:
+                    self._rollouts.updated(any(module.training for module in self._model.policy.children()))
 
     def _is_our_callback(self, callback: BaseCallback) -> bool:
         nested = bool(self._callbacks) and self._callbacks[-1] is callback
@@ -102,50 +143,47 @@ class Watcher:
     def _callback(
         self, event: str, callback: BaseCallback, method: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
-        outermost = not self._callbacks
-        truth = None
-        if outermost:
-            self._evaluator_depth = None
-            if event == "on_rollout_end":
-                truth = self._read(lambda: rollouts.truth_of(self._model, self._rows)) if self._rows else None
+        if self._callbacks:
+            return self._run_callback(callback, method, args, kwargs)
+        self._evaluator_depth = None
+        if event == "on_step":
+            if self._training and self._reads.wants_to_look:
+                with self._reads.looking(self._training):
+                    goes_on = self._run_callback(callback, method, args, kwargs)
+            else:
+                goes_on = self._run_callback(callback, method, args, kwargs)
+            if goes_on and self._replay:
+                with self._ledger.guarded("reading the buffer"):
+                    self._replay.about_to_store()
+            return goes_on
+        with self._ledger.guarded("reading the buffer"):
+            if self._replay:
+                self._replay.settle()
+            if self._rollouts and event == "on_rollout_end":
+                self._rollouts.rollout_ended()
+        result = self._run_callback(callback, method, args, kwargs)
+        if self._rollouts:
+            self._rollouts.close()
+        self._collecting = event == "on_rollout_start"
+        return result
+
+    def _run_callback(self, callback: BaseCallback, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._callbacks.append(callback)
         try:
-            result = method(*args, **kwargs)
+            return method(*args, **kwargs)
         finally:
             if self._evaluator_depth == len(self._callbacks):
                 self._evaluator_depth = None
             self._callbacks.pop()
-        if outermost and event != "on_step":
-            if truth is not None:
-                self._read(lambda: self._finish_rollout(truth))
-            self._collecting, self._rows = event == "on_rollout_start", []
-        return result
-
-    def _read(self, read: Callable[[], Any]) -> Any:
-        with self._ledger.guarded("reading the rollout buffer"):
-            try:
-                return read()
-            except rollouts.Unreadable as reason:
-                self._ledger.skip(mistakes.FAULTS, str(reason))
-        return None
-
-    def _finish_rollout(self, truth: rollouts.Truth) -> None:
-        self._recording.add_rollout(rollouts.rollout_of(self._model, self._rows, truth, self._rollouts))
-        self._rollouts += 1
 
     def _is_asked_for_a_row(self, policy: Any) -> bool:
         return policy is self._model.policy and self._taking_training_step
-
-    def _policy_forward(self, policy: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        output = forward(*args, **kwargs)
-        self._forward = rollouts.read_forward(output)
-        return output
 
     def _is_asked_outside_training(self, policy: Any) -> bool:
         return policy is self._model.policy and not (self._taking_training_step or self._predicting)
 
     def _predict(self, policy: Any, predict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        names = ("observation", "state", "episode_start")
+        names = ("observation", "state", "episode_start", "deterministic", "action_masks")
         asked = {**dict.fromkeys(names), **dict(zip(names, args, strict=False)), **kwargs}
         if not self._predicted and not self._learning:
             self._env_tap.hook_new_classes()
@@ -162,33 +200,41 @@ class Watcher:
             self._decisions.predicted(policy, asked, result, None)
         return result
 
-    def was_reset(self, env: Any, observations: Parts) -> None:
+    def was_reset(self, env: Any, observations: Parts, result: Any) -> None:
         if env is self._model.env:
-            self._shown, self._first_steps = observations, np.ones(env.num_envs, dtype=bool)
+            self.training_env().was_reset(observations, result, self.algorithm_is_running)
+            if self._replay:
+                self._replay.was_reset()
         self._decisions.was_reset(env, observations)
 
-    def stepped(self, env: Any, step: Step) -> None:
+    def about_to_step(self, env: Any) -> None:
         if env is self._model.env and self._taking_training_step:
-            self._training_step(step)
-        elif not self.algorithm_is_running:
+            jumped = self.training_env().resume()
+            if self._replay:
+                if jumped:
+                    self._replay.interrupt()
+                self._replay.about_to_step()
+
+    def stepped(self, env: Any, step: Step, result: tuple[Any, ...]) -> None:
+        if env is self._model.env and self._taking_training_step:
+            return self._training_step(step, result)
+        if not self.algorithm_is_running:
             self._evaluation_step(env, step)
         if env is self._model.env:
-            self._shown, self._first_steps = step.observations, step.dones
+            self.training_env().stepped_by_another(step, result[0])
+            if self._replay:
+                self._replay.interrupt()
+        return None
 
-    def _training_step(self, step: Step) -> None:
-        seen, ends = self._ledger.seen, int(np.count_nonzero(step.dones))
-        seen["steps"] += len(step.dones)
-        seen["terminations"] += max(0, ends - len(step.timeouts))
-        seen["truncations"] += len(step.timeouts)
-        self._predicted = False
-        if not self._on_policy:
-            return
-        if self._shown is None or self._first_steps is None:
-            # The episode began before the recording did.
-            self._shown = as_parts(self._model._last_obs)
-            self._first_steps = np.array(self._model._last_episode_starts, dtype=bool)
-        self._rows.append(rollouts.Row(self._shown, self._first_steps, step, *self._forward))
-        self._forward = (None, None)
+    def _training_step(self, step: Step, result: tuple[Any, ...]) -> None:
+        training, self._predicted = self.training_env(), False
+        acted_on, first_steps = training.shown or {}, training.first_steps
+        training.trained(step, result)
+        self._reads.stepped(step, result[3])
+        if self._rollouts:
+            self._rollouts.stepped(acted_on, first_steps, step, training.reused)
+        if self._replay:
+            self._replay.stepped(acted_on, step, training.reused)
 
     def _evaluation_step(self, env: Any, step: Step) -> None:
         # In a callback, one call is one evaluation. In a script, recording a result ends one.
@@ -196,4 +242,6 @@ class Watcher:
         if begins and (self._callbacks or self._predicted):
             self._evaluations += 1
             self._evaluator_depth, self._reported = len(self._callbacks), False
+        if self._training and self._predicted:
+            self._training.evaluated = True
         self._decisions.stepped(env, step)

@@ -17,7 +17,7 @@ TRUNCATION_AS_TERMINATION = Fault(
     harm="The critic learns that the future is worth nothing wherever the clock happens to run out.",
     fix="at a time limit, bootstrap from the value of the final observation",
     unless="the task has a finite horizon, and the agent can see the time left: then this is right",
-    notebook="01_dones_shift",
+    notebook="06_time_limits",
 )
 TERMINATION_BOOTSTRAPPED = Fault(
     "termination-bootstrapped",
@@ -26,7 +26,7 @@ TERMINATION_BOOTSTRAPPED = Fault(
     harm="Ending the task seems to lead somewhere, so neither failure nor success looks final.",
     fix="multiply the next value by (1 - terminated); a step that also hits the time limit still terminates",
     unless="the env reports a time limit as terminated: then fix the env",
-    notebook="01_dones_shift",
+    notebook="06_time_limits",
 )
 LAST_VALUE_STALE = Fault(
     "last-value-stale",
@@ -63,7 +63,7 @@ RESET_OBS_AS_NEXT_OBS = Fault(
     harm="An episode's last step seems to lead to the next episode's start.",
     fix="use the final observation in the step's info, not the observation that the vector env returned",
     unless="",
-    notebook="01_dones_shift",
+    notebook="06_time_limits",
 )
 BOOTSTRAP_ROUNDED = Fault(
     "bootstrap-rounded",
@@ -72,7 +72,7 @@ BOOTSTRAP_ROUNDED = Fault(
     harm="The bootstrap is added in place to an integer array, which drops its fraction.",
     fix="return float(reward) from the env",
     unless="",
-    notebook="01_dones_shift",
+    notebook="07_silent_today",
 )
 REWARDS_SHIFTED = Fault(
     "rewards-shifted",

@@ -1,20 +1,27 @@
 """Each kind of evidence as rows that a stepper can show."""
 
+from rldiag.checks import evaluation_curves
+from rldiag.evidence.run import Run
 from rldiag.recording import Recording
-from rldiag.views.sheets import decisions, evaluations, rollouts
+from rldiag.views.sheets import decisions, evaluations, metrics, rollouts, transitions
 from rldiag.views.sheets.sheet import Binder
 
 
-def sheets_of(recording: Recording) -> list[Binder]:
-    binders = [
-        rollouts.binder(recording.rollouts),
-        evaluations.binder(recording.evaluations),
-        decisions.binder(recording.decisions),
-    ]
+def sheets_of(evidence: Recording | Run) -> list[Binder]:
+    if isinstance(evidence, Run):
+        binders = [evaluations.binder(evaluation_curves.traced(evidence)[0])]
+    else:
+        binders = [
+            rollouts.binder(evidence.rollouts),
+            transitions.binder(evidence.transitions),
+            evaluations.binder(evidence.evaluations),
+            decisions.binder(evidence.decisions),
+            metrics.binder(evidence.values, evidence.readings),
+        ]
     found = [binder for binder in binders if binder.pages]
     if not found:
         raise ValueError(
-            "subject holds no rollout, logged evaluation or recurrent prediction to step through; "
+            "subject holds no rollout, replay rows, logged value or recurrent prediction to step through; "
             "rldiag.check says why."
         )
     return found

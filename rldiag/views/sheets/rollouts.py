@@ -14,6 +14,7 @@ from rldiag.evidence.arrays import Array, brief, brief_pair, pick, rows_differ
 from rldiag.evidence.rollout import Rollout
 from rldiag.returns import RIGHT
 from rldiag.views import look
+from rldiag.views.sheets.images import thumbnails
 from rldiag.views.sheets.sheet import Binder, Column, Sheet, yes_no
 
 TRUTH, STORED = "what the env did, and what follows", "what was stored"
@@ -107,8 +108,15 @@ def _sheet(rollout: Rollout, marks: Marks, env: int) -> Sheet:
         axes.plot(rollout.advantages[:, env], label="stored", **look.style(role, rows))
         axes.set_ylabel("advantage")
 
-    title = f"Advantages in rollout {rollout.index}, env {env}"
-    return Sheet(title, truth + kept, rollout.ended[:, env], lambda row: _explain(rollout, marks, row, env), draw)
+    def pictures(row: int) -> list[tuple[str, str]]:
+        if buffer is None:
+            return []
+        return thumbnails(
+            obs=pick(buffer.env_observations, (row, env)), stored_obs=pick(buffer.observations, (row, env))
+        )
+
+    title, endings = f"Advantages in rollout {rollout.index}, env {env}", rollout.ended[:, env]
+    return Sheet(title, truth + kept, endings, lambda row: _explain(rollout, marks, row, env), draw, pictures)
 
 
 def _explain(rollout: Rollout, marks: Marks, row: int, env: int) -> list[str]:

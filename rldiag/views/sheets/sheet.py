@@ -30,6 +30,7 @@ class Sheet:
     endings: Array  # (rows,)
     explain: Callable[[int], list[str]]
     draw: Callable[[Axes], None]  # with the row as x
+    pictures: Callable[[int], list[tuple[str, str]]] = lambda row: []  # captions and base64 PNGs
     differences: Array = field(init=False)  # (rows,)
 
     def __post_init__(self) -> None:

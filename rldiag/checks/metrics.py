@@ -1,0 +1,91 @@
+"""Do the values that the user logs reach the log, on time, and from the right episode?"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+
+import pandas as pd
+
+from rldiag.checks.ledger import Ledger, Sighting
+from rldiag.evidence.arrays import brief
+from rldiag.evidence.logged import LoggedValue, Reading
+from rldiag.findings import Fault
+
+METRIC_OVERWRITTEN = Fault(
+    "metric-overwritten",
+    "warning",
+    "recorded values",
+    harm="logger.record keeps only the last value before a dump, so the curve is a thin sample of what happened.",
+    fix="write each episode with rldiag.EpisodeLogger, or average with logger.record_mean",
+    unless="the key is a gauge, of which you want only the latest value",
+    notebook="04_episode_metrics",
+    within="for",
+)
+METRIC_READ_AFTER_RESET = Fault(
+    "metric-read-after-reset",
+    "warning",
+    "values logged after an ending",
+    harm="A vector env resets within the ending step, so the value describes the next episode's start.",
+    fix="put the value in the info of the episode's last step, and log it from there, as rldiag.EpisodeLogger does",
+    unless="you mean to log how the new episode begins",
+    notebook="04_episode_metrics",
+    within="for",
+)
+METRIC_STEP_DRIFT = Fault(
+    "metric-step-drift",
+    "note",
+    "written values",
+    harm="A value appears at the step of the next dump. SB3's train/* keys always do; training is unaffected.",
+    fix="none is needed; for a key of your own, logger.dump(num_timesteps) writes it at once",
+    unless="",
+    notebook="02_eval_step_drift",
+    within="for",
+)
+FAULTS = [METRIC_OVERWRITTEN, METRIC_READ_AFTER_RESET, METRIC_STEP_DRIFT]
+FEWEST_READINGS = 2
+
+
+def examine(values: Sequence[LoggedValue], ledger: Ledger) -> None:
+    """Of values whose fate is settled. One that was replaced by an equal value isn't among them."""
+    users = [one for one in values if one.users]
+    written = [one for one in values if one.written_step is not None]
+    ledger.examined(METRIC_OVERWRITTEN, len(users))
+    ledger.examined(METRIC_STEP_DRIFT, len(written))
+    if lost := [one for one in users if one.fate == "overwritten"]:
+        summary = f"a later value of {_keys(lost)} replaces this one before any dump"
+        ledger.found(METRIC_OVERWRITTEN, Sighting(summary, len(lost), {"first at": _place(lost[0])}, _table(lost)))
+    if late := [one for one in written if (one.written_step or 0) > one.step]:
+        details = {"first at": f"{_place(late[0])}; logged at step {late[0].written_step:,}"}
+        summary = "the log shows a later step than the one at which it was computed"
+        ledger.found(METRIC_STEP_DRIFT, Sighting(summary, len(late), details, _table(late)))
+
+
+def examine_readings(readings: Mapping[str, Sequence[Reading]], ledger: Ledger) -> None:
+    """Each key's readings. A key is here only if every value that it was given follows from a reset env."""
+    guilty = {key: some for key, some in readings.items() if len(some) >= FEWEST_READINGS}
+    # A constant 0 or 1 is what a difference or ratio of reset values gives, but it proves less than the value itself.
+    exact = {key: some for key, some in guilty.items() if all(one.value == one.after_reset for one in some)}
+    if not (found := [one for some in (exact or guilty).values() for one in some]):
+        return
+    first = found[0]
+    details = {
+        "first at": f"step {first.step:,}, where {first.key} was {brief(first.value)}",
+        "read": f"{first.source}: {brief(first.at_end)} as the episode ended, {brief(first.after_reset)} when read",
+    }
+    summary = f"{_keys(found)} is read from an env that has already reset"
+    ledger.found(METRIC_READ_AFTER_RESET, Sighting(summary, len(found), details, pd.DataFrame(map(asdict, found))))
+
+
+def _keys(values: Sequence[LoggedValue] | Sequence[Reading]) -> str:
+    keys = list(dict.fromkeys(one.key for one in values))
+    return keys[0] + (f" (and {len(keys) - 1} more)" if len(keys) > 1 else "")
+
+
+def _place(one: LoggedValue) -> str:
+    return f"step {one.step:,}, where {one.key} was {brief(one.value)}"
+
+
+def _table(values: Sequence[LoggedValue]) -> pd.DataFrame:
+    columns = ("key", "value", "step", "fate", "written_step")
+    return pd.DataFrame({name: [getattr(one, name) for one in values] for name in columns}).astype(
+        {"written_step": "Int64"}
+    )

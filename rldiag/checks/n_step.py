@@ -1,0 +1,108 @@
+"""Does an n-step sample add up the rows of one episode, with the declared gamma?
+
+Samples are compared with the one-step rows that they are built from, so a fault in those isn't found twice.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from rldiag.checks.advantages.mistakes import DISCOUNT_MISMATCH, UNEXPLAINED_MISMATCH
+from rldiag.checks.cells import Cells
+from rldiag.checks.ledger import Ledger, Sighting
+from rldiag.evidence.arrays import FLOAT32_EPS, Array, brief, pick, rows_differ
+from rldiag.evidence.transitions import Samples, Seam, Transitions
+from rldiag.findings import Fault
+
+NSTEP_CROSSES_BOUNDARY = Fault(
+    "nstep-crosses-boundary",
+    "warning",
+    "episode ends and resets",
+    harm="The last steps of one episode are credited with the rewards and the value of the next.",
+    fix="resume with reset_num_timesteps=False; or, before a learn that resets, mark the newest row: "
+    "buffer.timeouts[buffer.pos - 1] += 1 - buffer.dones[buffer.pos - 1]; buffer.dones[buffer.pos - 1] = 1",
+    unless="",
+    notebook="07_silent_today",
+)
+LONGEST_SPAN = 256
+
+
+@dataclass
+class Account:
+    rewards: Array  # (T, N) the discounted sums
+    wrong: Array  # (T, N) the samples that it doesn't reproduce
+
+
+def examine(steps: Transitions, ledger: Ledger) -> None:
+    if (spans := steps.spans) is None or spans.discounts is None:
+        return
+    cells, stops = Cells(ledger, "stretch", steps.index), steps.stored.done
+    ledger.examined(NSTEP_CROSSES_BOUNDARY, np.count_nonzero(steps.ended[:-1]))
+    ledger.examined(DISCOUNT_MISMATCH, steps.rewards.size)
+    right = _closest(steps.stored, spans, stops, steps.gamma)
+    if not right.wrong.any():
+        return
+    for ignored in (steps.timed_out, steps.ended):
+        if not _closest(steps.stored, spans, stops & ~ignored, steps.gamma).wrong.any():
+            crossed = right.wrong & ignored
+            summary = "an n-step sample runs on into the next episode"
+            return cells.enter(NSTEP_CROSSES_BOUNDARY, summary, crossed, right.rewards, spans.rewards)
+    gamma = float(spans.discounts[-1].max())  # The newest row's sample has one step.
+    if not _closest(steps.stored, spans, stops, gamma).wrong.any():
+        summary = f"n-step samples follow gamma {gamma:.6g}, not the declared {steps.gamma:g},"
+        return cells.enter(
+            DISCOUNT_MISMATCH, summary, right.wrong, steps.gamma ** _spanned(spans, gamma), spans.discounts
+        )
+    summary = "an n-step sample doesn't follow from the stored rows"
+    cells.enter(UNEXPLAINED_MISMATCH, summary, right.wrong, right.rewards, spans.rewards)
+
+
+def _spanned(spans: Samples, gamma: float) -> Array:
+    """(T, N) how many steps each sample's discount stands for."""
+    assert spans.discounts is not None
+    return np.rint(np.log(spans.discounts) / np.log(gamma)) if 0 < gamma < 1 else np.ones_like(spans.discounts)
+
+
+def _closest(rows: Samples, spans: Samples, stops: Array, gamma: float) -> Account:
+    """Try each n in turn. A sample ends on a row that `stops` (T, N) marks, or on the newest."""
+    assert spans.discounts is not None
+    length, envs = rows.rewards.shape
+    first, env = np.indices((length, envs))
+    last, total, size = first.copy(), rows.rewards.copy(), np.abs(rows.rewards)
+    best = None
+    for n in range(1, LONGEST_SPAN):
+        wrong = np.abs(total - spans.rewards) > 8 * n * FLOAT32_EPS * size + 1e-37
+        wrong |= ~np.isclose(gamma ** (last - first + 1.0), spans.discounts, rtol=8 * n * FLOAT32_EPS, atol=1e-37)
+        wrong |= rows.terminal[last, env] != spans.terminal
+        if best is None or wrong.sum() <= best.wrong.sum():
+            wrong |= rows_differ(pick(rows.next_observations, (last, env)), spans.next_observations, axes=2)
+        if best is None or wrong.sum() < best.wrong.sum():
+            best = Account(total.copy(), wrong)
+        goes_on = ~stops[last, env] & (last < length - 1)
+        if not (goes_on.any() and best.wrong.any()):
+            break
+        last += goes_on
+        term = np.where(goes_on, gamma**n * rows.rewards[last, env], 0.0)
+        total, size = total + term, size + np.abs(term)
+    assert best is not None
+    return best
+
+
+def examine_seam(seam: Seam, ledger: Ledger) -> None:
+    stored, spans = seam.stored, seam.spans
+    ledger.examined(NSTEP_CROSSES_BOUNDARY, stored.rewards.size)
+    crossed = rows_differ({"": stored.rewards}, {"": spans.rewards}, axes=2)
+    crossed |= rows_differ(stored.next_observations, spans.next_observations, axes=2)
+    if spans.discounts is not None:
+        crossed |= ~np.isclose(spans.discounts, seam.one_step, rtol=8 * FLOAT32_EPS, atol=0)
+    if not (envs := np.flatnonzero(crossed[0])).size:
+        return
+    columns = {"env": envs, "reward": stored.rewards[0, envs], "sampled_reward": spans.rewards[0, envs]}
+    details = {
+        "first at": f"env {envs[0]}, slot {seam.slot:,}, the last before the reset after {seam.step:,} watched steps",
+        "env did": f"paid {brief(columns['reward'][0])} there, and was reset in mid-episode",
+        "sampled": f"a reward of {brief(columns['sampled_reward'][0])}, and a next observation from the new episode",
+    }
+    evidence = pd.DataFrame({"step": seam.step, "slot": seam.slot, **columns})
+    ledger.found(NSTEP_CROSSES_BOUNDARY, Sighting("an n-step sample spans a reset", len(envs), details, evidence))

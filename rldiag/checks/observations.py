@@ -1,0 +1,110 @@
+"""Did the learner keep, and act on, the observations that the env gave?"""
+
+import numpy as np
+import pandas as pd
+
+from rldiag.checks.advantages.mistakes import UNEXPLAINED_MISMATCH
+from rldiag.checks.cells import Cells
+from rldiag.checks.ledger import Ledger, Sighting
+from rldiag.evidence.arrays import Array, Parts, brief_apart, cast_like, pick, rows_differ
+from rldiag.evidence.episodes import Cast, Episode, Resumption
+from rldiag.findings import Fault
+
+OBS_ALIASED = Fault(
+    "obs-aliased",
+    "error",
+    "kept observations",
+    harm="An observation that the learner holds turns into a later one, so it learns from a step that never happened.",
+    fix="return a new array from the env's step and reset: return self.state.copy()",
+    unless="",
+    notebook="07_silent_today",
+    within="in",
+)
+OBS_CAST_LOSSY = Fault(
+    "obs-cast-lossy",
+    "error",
+    "observations",
+    harm="Fractions are cut off, or large numbers wrap round, before the learner sees them.",
+    fix="give observation_space the dtype that the env really returns",
+    unless="",
+    notebook="07_silent_today",
+    within="in",
+)
+TRANSITION_DROPPED = Fault(
+    "transition-dropped",
+    "warning",
+    "resumptions",
+    harm="One row joins an old observation to another step's outcome, and an ending in between is lost.",
+    fix="end learn by its budget and not through a callback, or set model._last_obs = None before you resume",
+    unless="",
+    notebook="07_silent_today",
+)
+EVAL_SHARES_TRAIN_ENV = Fault(
+    "eval-shares-train-env",
+    "error",
+    "evaluations during training",
+    harm="Each evaluation abandons the episodes in progress, and the learner goes on as if it hadn't.",
+    fix="make a second env for evaluation",
+    unless="",
+    notebook="07_silent_today",
+    within="in",
+)
+_LOSSY = "the observation loses information in the cast to its space's dtype"
+
+
+def examine_rows(cells: Cells, wrong: Array, truth: Parts, stored: Parts, later: Parts | None, name: str) -> None:
+    """Explain the `wrong` (T, N) cells. `later` (T, N, ...) is what a reused array held by the time of storing."""
+    if not wrong.any():
+        return
+    lossy = wrong & ~rows_differ(cast_like(truth, stored), stored, axes=2)
+    aliased = np.zeros_like(wrong) if later is None else wrong & ~lossy & ~rows_differ(later, stored, axes=2)
+    cells.enter(OBS_CAST_LOSSY, _LOSSY, lossy, truth, stored, dtypes=_dtypes(truth, stored))
+    cells.enter(OBS_ALIASED, "the env reuses its array, and the next step overwrites it,", aliased, truth, stored)
+    summary = f"the stored {name} isn't the one of that step"
+    cells.enter(UNEXPLAINED_MISMATCH, summary, wrong & ~lossy & ~aliased, truth, stored)
+
+
+def examine_final(episode: Episode, ledger: Ledger) -> None:
+    if episode.final is None:
+        return
+    ledger.examined(OBS_ALIASED, 1)
+    if episode.overwritten is not None and not ledger.count_if_well_known(OBS_ALIASED, 1):
+        summary = "the env reuses its array, so the reset overwrites an episode's final observation,"
+        ledger.found(OBS_ALIASED, _sighting(summary, episode.step, episode.env, episode.final, episode.overwritten))
+
+
+def examine_cast(cast: Cast, ledger: Ledger) -> None:
+    if ledger.count_if_well_known(OBS_CAST_LOSSY, 1):
+        return
+    sighting = _sighting(_LOSSY, cast.step, cast.env, cast.given, cast.kept)
+    sighting.details["dtypes"] = _dtypes(cast.given, cast.kept)
+    ledger.found(OBS_CAST_LOSSY, sighting)
+
+
+def examine_resumption(resumption: Resumption, ledger: Ledger) -> None:
+    stale = rows_differ(resumption.shown, resumption.believed, axes=1)
+    fault = (
+        EVAL_SHARES_TRAIN_ENV if resumption.evaluated and (resumption.shared or not stale.any()) else TRANSITION_DROPPED
+    )
+    ledger.examined(fault, 1)
+    if not (resumption.shared or stale.any()):
+        return
+    summary = "training goes on from a stale observation, after a step or reset that the learner never stored,"
+    if resumption.shared:
+        summary = "the training env is stepped between two training steps"
+    env = int(stale.argmax())
+    sighting = _sighting(summary, resumption.step, env, pick(resumption.shown, env), pick(resumption.believed, env))
+    if not stale.any():
+        sighting.details = {"first at": f"step {resumption.step:,}"}
+    ledger.found(fault, sighting)
+
+
+def _dtypes(given: Parts, kept: Parts) -> str:
+    changed = {f"{given[key].dtype} to {kept[key].dtype}" for key in given if given[key].dtype != kept[key].dtype}
+    return ", ".join(sorted(changed))
+
+
+def _sighting(summary: str, step: int, env: int, given: Parts, kept: Parts) -> Sighting:
+    one, other = brief_apart(given, kept)
+    details = {"first at": f"step {step:,}, env {env}", "env gave": one, "learner": f"got {other}"}
+    return Sighting(summary, 1, details, pd.DataFrame([{"step": step, "env": env, "given": one, "kept": other}]))

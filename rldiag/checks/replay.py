@@ -1,0 +1,160 @@
+"""Does sampling a replay memory give back what the env did?"""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from rldiag.checks import observations
+from rldiag.checks.advantages import mistakes
+from rldiag.checks.advantages.mistakes import (
+    DONES_SHIFTED,
+    REWARDS_SHIFTED,
+    TERMINATION_BOOTSTRAPPED,
+    TRUNCATION_AS_TERMINATION,
+    UNEXPLAINED_MISMATCH,
+)
+from rldiag.checks.cells import Cells
+from rldiag.checks.ledger import Ledger
+from rldiag.checks.updates import ACTION_MISMATCH
+from rldiag.evidence.arrays import Array, rows_differ
+from rldiag.evidence.transitions import Transitions
+from rldiag.findings import Fault
+from rldiag.returns import shifted
+
+TERMINAL_OBS_CLIPPED = Fault(
+    "terminal-obs-clipped",
+    "warning",
+    "normalised episode ends",
+    harm="SB3 gets a final observation back by undoing its normalisation, and what was clipped doesn't come back.",
+    fix="raise clip_obs: VecNormalize(env, clip_obs=np.inf)",
+    unless="these episodes all terminate, so that no value is taken from their final observations",
+    notebook="07_silent_today",
+)
+# A memory stores a successor at every ending, where an advantage reads one only at a time limit.
+RESET_OBS_AS_NEXT_OBS = replace(mistakes.RESET_OBS_AS_NEXT_OBS, unit="episode ends")
+FAULTS = [
+    TRUNCATION_AS_TERMINATION,
+    TERMINATION_BOOTSTRAPPED,
+    DONES_SHIFTED,
+    REWARDS_SHIFTED,
+    RESET_OBS_AS_NEXT_OBS,
+    UNEXPLAINED_MISMATCH,
+    ACTION_MISMATCH,
+]
+PROOF = "replaying this mistake reproduces what sampling gives"
+
+
+def differences(steps: Transitions) -> dict[str, Array]:
+    """For each thing that is stored, the (T, N) cells at which it isn't right."""
+    stored = steps.stored
+    successors = rows_differ(steps.next_observations, stored.next_observations, axes=2)
+    if steps.shares_rows:
+        successors &= ~stored.terminal
+    if steps.recovered is not None and steps.clipped is not None:
+        successors &= steps.clipped | rows_differ(steps.recovered, stored.next_observations, axes=2)
+    actions = rows_differ({"": steps.actions}, {"": stored.actions}, axes=2)
+    if steps.action_slack:
+        actions &= np.abs(steps.actions - stored.actions).reshape(*actions.shape, -1).max(axis=2) > steps.action_slack
+    return {
+        "observation": rows_differ(steps.observations, stored.observations, axes=2),
+        "action": actions,
+        "reward": _differ(steps.rewards, stored.rewards),
+        "next observation": successors,
+        "terminal": stored.terminal != steps.terminated,
+    }
+
+
+def examine(steps: Transitions, ledger: Ledger) -> None:
+    cells, wrong, stored = Cells(ledger, "stretch", steps.index), differences(steps), steps.stored
+    for fault in (UNEXPLAINED_MISMATCH, ACTION_MISMATCH, observations.OBS_CAST_LOSSY, observations.OBS_ALIASED):
+        ledger.examined(fault, steps.rewards.size)
+    later = steps.returned if steps.reused else None
+    observations.examine_rows(
+        cells, wrong["observation"], steps.observations, stored.observations, later, "observation"
+    )
+    summary = "the stored action doesn't map to the one that the env got"
+    cells.enter(ACTION_MISMATCH, summary, wrong["action"], steps.actions, stored.actions)
+    _examine_rewards(steps, wrong["reward"], cells)
+    _examine_successors(steps, wrong["next observation"], cells)
+    _examine_flags(steps, wrong["terminal"], cells)
+
+
+def _differ(first: Array, second: Array) -> Array:
+    return rows_differ({"": first}, {"": second}, axes=2)
+
+
+def _inner(shift: int) -> slice:
+    """The rows whose neighbour is in this stretch."""
+    return slice(1, None) if shift < 0 else slice(None, -1)
+
+
+def _examine_rewards(steps: Transitions, wrong: Array, cells: Cells) -> None:
+    truth, stored = steps.rewards, steps.stored.rewards
+    cells.ledger.skip([REWARDS_SHIFTED], "every step paid the same")
+    cells.ledger.examined(REWARDS_SHIFTED, np.count_nonzero(_differ(truth[1:], truth[:-1])) if len(truth) > 1 else 0)
+    if not wrong.any():
+        return
+    known = REWARDS_SHIFTED.code in cells.ledger.sightings
+    for shift, when in [(-1, "after"), (1, "before")]:
+        moved, rows = shifted(truth, shift, 0.0), _inner(shift)
+        for guess in (moved, np.where(shifted(steps.ended, min(shift, 0), False), 0.0, moved)):
+            if (known or wrong[rows].any()) and not _differ(guess, stored)[rows].any():
+                summary = f"rewards sit one row {when} their action"
+                return cells.enter(REWARDS_SHIFTED, summary, wrong, truth, stored, proof=PROOF)
+    cells.enter(UNEXPLAINED_MISMATCH, "the stored reward isn't the one that the env paid", wrong, truth, stored)
+
+
+def _examine_successors(steps: Transitions, wrong: Array, cells: Cells) -> None:
+    ledger, truth, stored = cells.ledger, steps.next_observations, steps.stored.next_observations
+    used = steps.ended & ~(steps.shares_rows & steps.stored.terminal)
+    ledger.skip([RESET_OBS_AS_NEXT_OBS], "no final observation was kept that differs from the next episode's first")
+    ledger.examined(RESET_OBS_AS_NEXT_OBS, np.count_nonzero(used & rows_differ(truth, steps.returned, axes=2)))
+    if steps.recovered is not None and steps.clipped is not None:
+        ledger.examined(TERMINAL_OBS_CLIPPED, np.count_nonzero(used))
+        clipped = wrong & steps.clipped & ~rows_differ(steps.recovered, stored, axes=2)
+        summary = "the final observation is stored as it came back from being clipped"
+        cells.enter(TERMINAL_OBS_CLIPPED, summary, clipped, truth, stored)
+        wrong = wrong & ~clipped
+    if wrong.any():
+        reset = wrong & steps.ended & ~rows_differ(steps.returned, stored, axes=2)
+        summary = "the stored successor is the next episode's first observation"
+        cells.enter(RESET_OBS_AS_NEXT_OBS, summary, reset, truth, stored)
+        observations.examine_rows(cells, wrong & ~reset, truth, stored, None, "next observation")
+
+
+def _examine_flags(steps: Transitions, wrong: Array, cells: Cells) -> None:
+    ledger, stored = cells.ledger, steps.stored.terminal
+    words = [np.where(flags, "terminal", "not terminal") for flags in (steps.terminated, stored)]
+    for fault, chances, reason in [
+        (TRUNCATION_AS_TERMINATION, steps.timed_out, "no episode reached a time limit"),
+        (TERMINATION_BOOTSTRAPPED, steps.terminated, "no episode terminated"),
+        (DONES_SHIFTED, steps.ended & ~shifted(steps.ended, 1, True), "no episode of several steps ended"),
+    ]:
+        ledger.skip([fault], reason)
+        ledger.examined(fault, np.count_nonzero(chances))
+    cut_off = "a cut-off episode is sampled as finished, with no bootstrap,"
+    stray = (wrong & ~steps.ended).any()
+    if stray or (wrong.any() and DONES_SHIFTED.code in ledger.sightings):
+        for shift, guess, ends_at_limits in _shifted_flags(steps):
+            if np.array_equal(guess[_inner(shift)], stored[_inner(shift)]):
+                summary = f"episodes are cut one step {'early' if shift > 0 else 'late'}"
+                spoiled = steps.ended & (wrong | shifted(wrong, -shift, False))
+                cells.enter(DONES_SHIFTED, summary, shifted(spoiled, shift, False), *words, proof=PROOF)
+                limits = shifted(steps.timed_out, shift, False) & ends_at_limits
+                return cells.enter(TRUNCATION_AS_TERMINATION, cut_off, limits, *words)
+    if stray:
+        summary = "a sample's done flag isn't the env's, and no known mistake reproduces it,"
+        return cells.enter(UNEXPLAINED_MISMATCH, summary, wrong, *words)
+    cells.enter(TRUNCATION_AS_TERMINATION, cut_off, wrong & steps.timed_out, *words)
+    cells.enter(TERMINATION_BOOTSTRAPPED, "a true ending is sampled as going on", wrong & steps.terminated, *words)
+
+
+def _shifted_flags(steps: Transitions) -> Iterator[tuple[int, Array, bool]]:
+    """The shift, the (T, N) flags that it gives, and whether they also take a time limit for an ending."""
+    for shift in (-1, 1):
+        yield shift, shifted(steps.terminated, shift, False), False
+        # Only the done flag moved, and the flag that excuses a time limit stayed.
+        yield shift, shifted(steps.ended, shift, False) & ~steps.timed_out, False
+    for shift in (-1, 1):
+        yield shift, shifted(steps.ended, shift, False), True

@@ -1,0 +1,80 @@
+"""Does the update see the policy that acted, and move it the right way?"""
+
+import numpy as np
+import pandas as pd
+
+from rldiag.checks.ledger import Ledger, Sighting
+from rldiag.evidence.arrays import Array, brief, brief_pair
+from rldiag.evidence.rollout import LogProbs
+from rldiag.findings import Fault
+
+ACTION_MISMATCH = Fault(
+    "action-mismatch",
+    "error",
+    "steps",
+    harm="The update credits an outcome to another action than the one that caused it, or weighs it wrongly.",
+    fix="store the action as it was sampled, with its own log-probability, and clip or rescale only the env's copy",
+    unless="",
+    notebook="07_silent_today",
+)
+TRAIN_MODE_MISMATCH = Fault(
+    "train-mode-mismatch",
+    "warning",
+    "actions",
+    harm="The probability ratio isn't 1 even before the first update, so clipping and the KL limit act on noise.",
+    fix="take dropout and batch norm out of the policy, or keep them in one mode for collecting and for training",
+    unless="",
+    notebook="07_silent_today",
+    within="for",
+)
+LEARNING_RATE_NEGATIVE = Fault(
+    "learning-rate-negative",
+    "warning",
+    "optimiser steps",
+    harm="The last update climbs the loss, and that is the model that you save.",
+    fix="clamp the schedule: lambda progress_remaining: max(progress_remaining, 0) * initial_rate",
+    unless="",
+    notebook="07_silent_today",
+)
+# Another batch size, or a GPU's TF32, rounds a log-probability by up to about a tenth of this.
+ACROSS_BATCHES = 1e-2
+WITHIN_A_BATCH = 1e-5
+
+
+def differ(first: Array, second: Array, tolerance: float) -> Array:
+    return np.abs(first - second) > tolerance * (1 + np.abs(first))
+
+
+def examine_actions(probed: LogProbs, ledger: Ledger) -> None:
+    wrong = probed.comparable & differ(probed.stored, probed.collecting, ACROSS_BATCHES)
+    summary = "the stored action doesn't have the stored log-probability"
+    _enter(ledger, ACTION_MISMATCH, summary, probed, wrong, stored=probed.stored, policy=probed.collecting)
+
+
+def examine_modes(probed: LogProbs, ledger: Ledger) -> None:
+    if probed.training is None:
+        return
+    ledger.examined(TRAIN_MODE_MISMATCH, len(probed.rows))
+    wrong = differ(probed.collecting, probed.training, WITHIN_A_BATCH)
+    summary = "before any update, training mode gives another log-probability"
+    _enter(ledger, TRAIN_MODE_MISMATCH, summary, probed, wrong, acting=probed.collecting, training=probed.training)
+
+
+def examine_rate(rate: float, step: int, ledger: Ledger) -> None:
+    ledger.examined(LEARNING_RATE_NEGATIVE, 1)
+    if rate < 0 and not ledger.count_if_well_known(LEARNING_RATE_NEGATIVE, 1):
+        details = {"first at": f"step {step:,}, with a rate of {brief(rate)}"}
+        evidence = pd.DataFrame([{"step": step, "learning_rate": rate}])
+        ledger.found(LEARNING_RATE_NEGATIVE, Sighting("the learning rate is below zero", 1, details, evidence))
+
+
+def _enter(ledger: Ledger, fault: Fault, summary: str, probed: LogProbs, wrong: Array, **pair: Array) -> None:
+    if not wrong.any():
+        return
+    columns = {"env": probed.envs, "row": probed.rows, **pair}
+    evidence = pd.DataFrame({"rollout": probed.rollout, **{name: column[wrong] for name, column in columns.items()}})
+    first = int(wrong.argmax())
+    details = {"first at": f"rollout {probed.rollout}, env {probed.envs[first]}, row {probed.rows[first]}"}
+    numbers = brief_pair(*(float(column[first]) for column in pair.values()))
+    details |= {name: f"log-probability {number}" for name, number in zip(pair, numbers, strict=True)}
+    ledger.found(fault, Sighting(summary, len(evidence), details, evidence))

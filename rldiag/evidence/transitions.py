@@ -1,0 +1,73 @@
+"""Consecutive steps of N envs, beside what a replay memory gives for them. Row t is the t-th of T steps."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from rldiag.evidence.arrays import Array, Parts, pick
+
+
+@dataclass
+class Samples:
+    """What sampling gives for each row. Every array is (T, N, ...)."""
+
+    observations: Parts
+    actions: Array  # mapped as the learner maps them for the env
+    rewards: Array
+    next_observations: Parts
+    terminal: Array  # the target takes no value from the next observation
+    done: Array  # the row is marked as its episode's last, for either reason
+    discounts: Array | None = None  # on that value, where a sample spans several steps
+
+
+@dataclass
+class Transitions:
+    shown: Parts  # (T + 1, N, ...) what step t acted on; after an ending, the next episode's first observation
+    actions: Array  # (T, N, ...) what the env received on step t
+    rewards: Array  # (T, N)
+    terminated: Array  # (T, N)
+    truncated: Array  # (T, N)
+    next_observations: Parts  # (T, N, ...) what step t produced, before any reset
+    stored: Samples
+    slots: Array  # (T,) each row's place in the memory
+    gamma: float
+    spans: Samples | None = None  # the n-step samples that begin on each row, while row T - 1 is the newest
+    recovered: Parts | None = None  # (T, N, ...) next_observations, with each final one normalised and restored
+    clipped: Array | None = None  # (T, N) and clipped on the way
+    action_slack: float = 0.0  # the rounding of scaling an action and scaling it back
+    shares_rows: bool = False  # the memory keeps a next observation only as the following row's observation
+    reused: bool = False  # the env returned the same array again
+    index: int = 0  # counted from the start of the recording
+
+    @property
+    def observations(self) -> Parts:
+        """(T, N, ...)"""
+        return pick(self.shown, slice(None, -1))
+
+    @property
+    def returned(self) -> Parts:
+        """(T, N, ...) what step t returned: at an ending, the next episode's first observation."""
+        return pick(self.shown, slice(1, None))
+
+    @cached_property
+    def ended(self) -> Array:
+        return self.terminated | self.truncated
+
+    @cached_property
+    def timed_out(self) -> Array:
+        return self.truncated & ~self.terminated
+
+    def ending(self, row: int, env: int) -> str:
+        if self.terminated[row, env]:
+            return "terminated"
+        return "truncated" if self.truncated[row, env] else ""
+
+
+@dataclass
+class Seam:
+    """The last row that was stored before a reset from outside, once newer rows follow it. Arrays are (1, N, ...)."""
+
+    step: int  # counted from the start of the recording
+    slot: int
+    stored: Samples
+    spans: Samples
+    one_step: float  # the discount that the memory gives a sample of one step

@@ -1,0 +1,52 @@
+"""The values that the user's callbacks recorded, and which of them the log kept."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from rldiag.evidence.arrays import brief
+from rldiag.evidence.logged import LoggedValue, Reading
+from rldiag.views import look
+from rldiag.views.sheets.sheet import Binder, Column, Sheet
+
+RECORDED, LOGGED = "what was recorded", "what was logged"
+
+
+def binder(values: Sequence[LoggedValue], readings: Mapping[str, Sequence[Reading]]) -> Binder:
+    keys = list(dict.fromkeys(one.key for one in values))
+    sheets = [_sheet(key, [one for one in values if one.key == key], readings.get(key, ())) for key in keys]
+    first = next(((place,) for place, sheet in enumerate(sheets) if sheet.differences.any()), None)
+    return Binder("metrics", ("key",), [(place,) for place in range(len(keys))], sheets.__getitem__, first)
+
+
+def _sheet(key: str, values: list[LoggedValue], readings: Sequence[Reading]) -> Sheet:
+    read_late = {one.step: one for one in readings}
+    lost = np.array([one.fate != "written" for one in values])
+    late = np.array([one.step in read_late for one in values])
+    columns = [
+        Column(RECORDED, "step", lambda row: f"{values[row].step:,}"),
+        Column(RECORDED, "value", lambda row: brief(values[row].value), late),
+        Column(LOGGED, "step", lambda row: "·" if lost[row] else f"{values[row].written_step:,}"),
+        Column(LOGGED, "fate", lambda row: values[row].fate, lost),
+    ]
+
+    def explain(row: int) -> list[str]:
+        one = values[row]
+        lines = [f"At step {one.step:,}, {key} was recorded as {brief(one.value)}."]
+        if reading := read_late.get(one.step):
+            lines.append(
+                f"That was after the reset: as the episode ended, {reading.source} was {brief(reading.at_end)}."
+            )
+        if lost[row]:
+            return [*lines, "The key was recorded again before any dump, which replaced this value."]
+        return [*lines, f"The next dump wrote it, at step {one.written_step:,}."]
+
+    def draw(axes: Axes) -> None:
+        numbers = np.array([one.value for one in values])
+        axes.plot(numbers, label="recorded", **look.style("truth", len(numbers)))
+        role = "broken" if (lost | late).any() else "fixed"
+        axes.plot(np.where(lost, np.nan, numbers), label="logged", **look.style(role, linestyle=""))
+        axes.set_ylabel("value")
+
+    return Sheet(f"Recorded values of {key}", columns, np.zeros(len(values), dtype=bool), explain, draw)

@@ -1,0 +1,95 @@
+"""A stretch of a replay memory, one env at a time."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from rldiag.checks import replay
+from rldiag.checks.advantages.wording import first_cell
+from rldiag.evidence.arrays import Array, Parts, brief, brief_apart, pick
+from rldiag.evidence.transitions import Transitions
+from rldiag.views import look
+from rldiag.views.sheets.images import thumbnails
+from rldiag.views.sheets.sheet import Binder, Column, Sheet, yes_no
+
+TRUTH, STORED = "what the env did", "what sampling gives"
+
+
+def binder(stretches: Sequence[Transitions]) -> Binder:
+    by_index = {steps.index: steps for steps in stretches}
+
+    @lru_cache(maxsize=4)
+    def marks(index: int) -> dict[str, Array]:
+        return replay.differences(by_index[index])
+
+    wrong = ((index, np.logical_or.reduce(list(marks(index).values()))) for index in by_index)
+    first = next(((index, first_cell(cells)[1]) for index, cells in wrong if cells.any()), None)
+    pages: list[tuple[int, ...]] = [(one.index, env) for one in stretches for env in range(one.rewards.shape[1])]
+    return Binder("replay", ("stretch", "env"), pages, lambda i, env: _sheet(by_index[i], marks(i), env), first)
+
+
+def _sheet(steps: Transitions, marks: dict[str, Array], env: int) -> Sheet:
+    def of(held: Parts | Array) -> Callable[[int], str]:
+        parts = held if isinstance(held, dict) else {"": held}
+        return lambda row: brief(pick(parts, (row, env)), 3)
+
+    stored = steps.stored
+    columns = [
+        Column(TRUTH, "obs", of(steps.observations)),
+        Column(TRUTH, "action", of(steps.actions)),
+        Column(TRUTH, "reward", of(steps.rewards)),
+        Column(TRUTH, "next obs", of(steps.next_observations)),
+        Column(TRUTH, "ending", lambda row: steps.ending(row, env) or "·"),
+        Column(STORED, "obs", of(stored.observations), marks["observation"][:, env]),
+        Column(STORED, "action", of(stored.actions), marks["action"][:, env]),
+        Column(STORED, "reward", of(stored.rewards), marks["reward"][:, env]),
+        Column(STORED, "next obs", of(stored.next_observations), marks["next observation"][:, env]),
+        Column(STORED, "terminal", lambda row: yes_no(stored.terminal[row, env]), marks["terminal"][:, env]),
+    ]
+    if steps.spans is not None:
+        columns.append(Column(STORED, "n-step reward", of(steps.spans.rewards)))
+
+    def explain(row: int) -> list[str]:
+        at = row, env
+
+        def target(reward: float, terminal: bool, successor: str) -> str:
+            return brief(reward) + ("" if terminal else f" + {brief(steps.gamma)} × value({successor})")
+
+        true, kept = brief_apart(pick(steps.next_observations, at), pick(stored.next_observations, at))
+        how = {"terminated": "ends the task", "truncated": "is cut by a time limit", "": "doesn't end its episode"}
+        wrong = [name for name, cells in marks.items() if cells[at]]
+        return [
+            f"Row {row}, in slot {steps.slots[row]:,} of the memory, {how[steps.ending(*at)]}.",
+            f"right target   = {target(steps.rewards[at], steps.terminated[at], true)}",
+            f"sampled target = {target(stored.rewards[at], stored.terminal[at], kept)}",
+            f"What differs: {', '.join(wrong)}." if wrong else "The row is stored as it happened.",
+        ]
+
+    def draw(axes: Axes) -> None:
+        name = next((name for name, cells in marks.items() if cells[:, env].any()), "")
+        pairs = {
+            "observation": (steps.observations, stored.observations),
+            "action": ({"": steps.actions}, {"": stored.actions}),
+            "next observation": (steps.next_observations, stored.next_observations),
+            "terminal": ({"": steps.terminated}, {"": stored.terminal}),
+        }
+        lines = pairs.get(name, ({"": steps.rewards}, {"": stored.rewards}))
+        for label, role, parts in zip(
+            ("right", "sampled"), ("truth", "broken" if name else "fixed"), lines, strict=True
+        ):
+            flat = np.hstack([part[:, env].reshape(len(part), -1) for part in parts.values()])
+            axes.plot(flat.mean(axis=1), label=label, **look.style(role, len(flat)))
+        axes.set_ylabel((name or "reward") + (" (mean)" if flat.shape[1] > 1 else ""))
+
+    def pictures(row: int) -> list[tuple[str, str]]:
+        at = row, env
+        return thumbnails(
+            obs=pick(steps.observations, at),
+            sampled_obs=pick(stored.observations, at),
+            next_obs=pick(steps.next_observations, at),
+            sampled_next_obs=pick(stored.next_observations, at),
+        )
+
+    return Sheet(f"Replay, stretch {steps.index}, env {env}", columns, steps.ended[:, env], explain, draw, pictures)

@@ -1,0 +1,90 @@
+import json
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from helpers import ROOT
+
+import rldiag
+from rldiag.cases.catalog import CASES
+from rldiag.evidence import archive
+
+SAMPLES = ROOT / "tests/data"
+KINDS = [
+    "no bootstrap",
+    "timeouts not stored",
+    "profit read from the env",
+    "evaluation without a dump",
+    "state not passed",
+]
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case.name in KINDS], ids=lambda case: case.name)
+def test_a_saved_recording_gives_the_same_report_and_stepper(case, tmp_path):
+    recording, path = case.record(True), tmp_path / "run.rldiag"
+    recording.save(path)
+    assert [one.name for one in tmp_path.iterdir() if one.name != "sb3"] == [path.name]
+    assert rldiag.check(path).to_json() == rldiag.check(recording).to_json()
+    assert rldiag.step_through(path).table.value == rldiag.step_through(recording).table.value
+    assert rldiag.to_dataframe(path).equals(rldiag.to_dataframe(recording))
+
+
+@pytest.mark.parametrize(
+    ("name", "codes", "says"),
+    [
+        (
+            "format-1-ppo",
+            {"dones-shifted", "metric-read-after-reset", "eval-step-drift", "eval-not-logged"},
+            "advantage[",
+        ),
+        ("format-1-dqn", {"truncation-as-termination"}, "sampled target"),
+    ],
+)
+def test_format_1_opens_without_torch(name, codes, says):
+    script = f"""
+import sys
+sys.modules["torch"] = sys.modules["stable_baselines3"] = None
+import rldiag
+assert rldiag.check(sys.argv[1]).codes == {codes!r}
+stepper = rldiag.step_through(sys.argv[1])
+assert {says!r} in repr(stepper)
+for stepper.view.value in stepper.view.options:
+    assert "Traceback" not in stepper.table.value
+"""
+    subprocess.run([sys.executable, "-c", script, SAMPLES / f"{name}.rldiag"], check=True)
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: data[:-9], lambda data: data[:40], lambda data: data[:99] + b"?" + data[100:]]
+)
+def test_a_damaged_file_is_refused(damage, tmp_path):
+    (tmp_path / "copy.rldiag").write_bytes(damage((SAMPLES / "format-1-dqn.rldiag").read_bytes()))
+    with pytest.raises(ValueError, match="cut off or damaged"):
+        rldiag.check(tmp_path / "copy.rldiag")
+
+
+@pytest.mark.parametrize(
+    ("manifest", "says"),
+    [
+        ({"version": archive.VERSION + 1}, "upgrade rldiag"),
+        ({"version": 1, "content": {"record": ["Popen", {}]}}, "damaged"),
+        ({"version": 1, "content": {"array": ["O", [1], 0]}}, "damaged"),
+        ({"version": 1, "content": 3}, "damaged"),
+    ],
+)
+def test_a_newer_or_forged_file_is_refused(manifest, says, tmp_path):
+    with zipfile.ZipFile(tmp_path / "file", "w") as file:
+        file.writestr(archive.MANIFEST, json.dumps(manifest))
+        file.writestr(archive.BLOCK, bytes(8))
+    with pytest.raises(ValueError, match=says):
+        rldiag.check(tmp_path / "file")
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    path = tmp_path / "run.rldiag"
+    path.write_text("precious")
+    monkeypatch.setattr(zipfile.ZipFile, "writestr", lambda *args: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        rldiag.Recording().save(path)
+    assert [one.read_text() for one in tmp_path.iterdir()] == ["precious"]

@@ -2,8 +2,7 @@
 
 import traceback
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import SupportsInt
 
@@ -34,6 +33,22 @@ class Outcome:
     crashed: list[Crashed]
     seen: dict[str, int]  # "steps": 9, "terminations": 3
     remarks: list[str]  # what the reader should know, though it is no finding
+
+
+@dataclass(slots=True)
+class Guard:
+    """A class, because it is entered several times a step and a generator costs more."""
+
+    ledger: "Ledger"
+    part: str
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if isinstance(error, Exception):
+            self.ledger.crashed(self.part, error)
+        return isinstance(error, Exception)
 
 
 @dataclass
@@ -83,13 +98,9 @@ class Ledger:
         text = "".join(traceback.format_exception(error))
         self.crashes.setdefault(part, Crashed(part, f"{type(error).__name__}: {error}", text))
 
-    @contextmanager
-    def guarded(self, part: str) -> Iterator[None]:
+    def guarded(self, part: str) -> "Guard":
         """A fault inside rldiag goes to the report, never to the user's program."""
-        try:
-            yield
-        except Exception as error:
-            self.crashed(part, error)
+        return Guard(self, part)
 
     def outcome(self) -> Outcome:
         commonest = sorted(self.sightings.items(), key=lambda item: -item[1].count)

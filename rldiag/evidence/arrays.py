@@ -53,6 +53,11 @@ def cast_like(parts: Parts, model: Parts) -> Parts:
         return {key: part.astype(model[key].dtype) for key, part in parts.items()}
 
 
+def identical(first: Parts, second: Parts) -> bool:
+    """Bit for bit, which is quick to tell."""
+    return first.keys() == second.keys() and all(part.tobytes() == second[key].tobytes() for key, part in first.items())
+
+
 def same(first: Parts, second: Parts) -> bool:
     if first.keys() != second.keys() or any(first[key].size != second[key].size for key in first):
         return False

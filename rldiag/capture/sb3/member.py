@@ -1,7 +1,7 @@
 """Follow one env of a vector env through its episodes, from below the vector env's own reset."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -10,8 +10,10 @@ import numpy as np
 from stable_baselines3.common.monitor import Monitor
 
 from rldiag.capture import generators
-from rldiag.evidence.arrays import Parts, as_parts, cast_like, same
+from rldiag.evidence.arrays import Parts, as_parts, cast_like, identical, same
 
+# Reading an env's attributes and generators costs as much as many steps, so only these episodes are studied.
+FIRST_EPISODES, THEN_EVERY = 16, 16
 MOST_NUMBERS = 64  # of one attribute
 # A wrapper may have its own reason to terminate on a step that is also the last. It won't every time.
 LIMITS_TO_BE_SURE = 3
@@ -31,7 +33,7 @@ class Ending:
     discarded: bool = False
     telling: bool = False  # the next episode's first observation is another
     overwritten: Parts | None = None
-    wiped: dict[str, tuple[float, float]] = field(default_factory=dict)  # attribute: at the end, after the reset
+    wiped: dict[str, tuple[float, float]] | None = None  # if studied; attribute: at the end, after the reset
     reaches_learner_as_is: bool = False  # no vector wrapper changes this env's observations
 
 
@@ -53,9 +55,9 @@ class Member:
         self._own_process = own_process
         self._narrow = {} if own_process else _narrow_dtypes(env.observation_space)
         self._final: Any = None
-        self._followed = self._at_limit = False
+        self._followed = self._studied = self._at_limit = False
         self._paid = self._since_report = self._magnitude = 0.0
-        self._limits = self._hidden_limits = 0
+        self._resets = self._limits = self._hidden_limits = 0
         self._first_states: dict[str, int] = {}
         self._drawn_at_reset: set[str] = set()
         self._first_numbers: dict[str, float] = {}
@@ -84,6 +86,7 @@ class Member:
         if self._followed:
             # A monitor below a wrapper that ends an episode at each lost life reports the whole game.
             ending.paid = self._paid, self._since_report
+        if self._studied:
             now = self._states()
             drawn = self._drawn_at_reset | {
                 name
@@ -104,14 +107,17 @@ class Member:
 
     def around_reset(self) -> Iterator[None]:
         """Advance this once before the outermost layer resets, and once after."""
-        held = self._generators()
+        ending, final, self._final = self.ending if self._final is not None else None, self._final, None
+        self._resets += 1
+        was_studied, self._studied = self._studied, self._resets <= FIRST_EPISODES or self._resets % THEN_EVERY == 0
+        held = self._generators() if self._studied else {}
         states = {name: generators.fingerprint(one) for name, one in held.items()}
         counted = [monitor.rewards for monitor in self.monitors]
-        ending, final, self._final = self.ending, self._final, None
-        last_numbers = {} if final is None else _numbers_of(self.layers)
+        last_numbers = _numbers_of(self.layers) if ending is not None and was_studied else {}
         self._paid = 0.0
         yield
-        after, numbers = self._generators(), _numbers_of(self.layers)
+        numbers = _numbers_of(self.layers) if was_studied or self._studied else {}
+        after = self._generators() if self._studied else {}
         self._first_states = {name: generators.fingerprint(one) for name, one in after.items()}
         self._drawn_at_reset = {
             name
@@ -119,27 +125,25 @@ class Member:
             if (self._first_states[name] != states[name] if one is held.get(name) else not generators.is_as_seeded(one))
         }
         afresh = [old for old, monitor in zip(counted, self.monitors, strict=True) if monitor.rewards is not old]
-        if ending is not None and final is not None:
+        if ending is not None:
             ending.discarded = any(afresh)
-            if not same(now := as_parts(final), ending.observation):
+            if not identical(now := as_parts(final), ending.observation):
                 ending.overwritten = now
-            ending.wiped = {
+            wiped = {
                 name: (value, numbers[name])
                 for name, value in last_numbers.items()
                 if numbers.get(name, value) != value and self._first_numbers.get(name, value) != value
             }
-        if afresh:
+            ending.wiped = wiped if was_studied else None
+        if afresh or not self.monitors:
             # A wrapper's reset may take steps of its own, which a monitor below it counts.
-            self._since_report = self._paid if self.monitors[-1].rewards else 0.0
-            self._magnitude = abs(self._paid)
-        elif not self.monitors:
-            self._magnitude = 0.0
-        self._first_numbers, self._followed = numbers, self._followed or bool(afresh) or not self.monitors
-        self._paid = 0.0
+            self._since_report = self._paid if afresh and self.monitors[-1].rewards else 0.0
+            self._magnitude, self._followed = abs(self._paid), True
+        self._first_numbers, self._paid = numbers, 0.0
 
     def began(self, observation: Any) -> None:
         if self.ending is not None:
-            self.ending.telling = not same(as_parts(observation), self.ending.observation)
+            self.ending.telling = not identical(as_parts(observation), self.ending.observation)
 
     def _generators(self) -> dict[str, Any]:
         return {**generators.held_by(self.layers), **generators.GLOBALS}

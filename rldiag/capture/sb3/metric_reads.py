@@ -61,7 +61,8 @@ class MetricReads:
         if step.endings:
             self._endings += 1
             self._infos = [infos[env] for env in step.endings]
-            self._looked = self._endings <= FIRST_ENDINGS or any(not one.cleared for one in self._suspects.values())
+            wanted = self._endings <= FIRST_ENDINGS or any(not one.cleared for one in self._suspects.values())
+            self._looked = wanted and all(one.wiped is not None for one in step.endings.values())
 
     @property
     def wants_to_look(self) -> bool:
@@ -102,17 +103,18 @@ class MetricReads:
         if self._step is not None and env in self._step.endings and self._callbacks:
             self._reads[id(self._callbacks[-1])].extend(
                 (f"the env's {name}", *values)
-                for name, values in self._step.endings[env].wiped.items()
+                for name, values in (self._step.endings[env].wiped or {}).items()
                 if attribute in (None, re.split(r"[.\[]", name)[0])
             )
 
     def recorded(self, value: LoggedValue) -> None:
+        self._pending.pop(value.key, None)
         if not self._callbacks or not self._endings:
             return
         suspects = [self._suspects[value.key, written] for written in (False, True)]
-        self._recording.ledger.examined(METRIC_READ_AFTER_RESET, self._step is not None)
         if not self._looked or all(one.cleared for one in suspects):
             return
+        self._recording.ledger.examined(METRIC_READ_AFTER_RESET, self._step is not None)
         holders = {
             key
             for info in self._infos

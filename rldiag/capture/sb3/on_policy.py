@@ -50,6 +50,10 @@ class RolloutTap:
             self._recording.add_rollout(rollout, self._probed)
             self._rollouts += 1
 
+    @property
+    def awaits_update(self) -> bool:
+        return self._probed is not None
+
     def updated(self, training: bool) -> None:
         probed, self._probed = self._probed, None
         if probed is not None:

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from rldiag.capture.sb3 import critic
 from rldiag.capture.sb3.env_tap import Step
-from rldiag.evidence.arrays import Array, Parts, as_parts, pick, stack
+from rldiag.evidence.arrays import Array, Parts, as_parts, identical, pick, stack
 from rldiag.evidence.rollout import BufferRows, Rollout
 
 # How many final observations are valued twice, alone and in a batch, to measure the critic's rounding.
@@ -61,7 +61,9 @@ class Truth:
 def read_forward(output: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward | None:
     if not (isinstance(output, tuple) and len(output) >= 3 and all(map(torch.is_tensor, output[:3]))):
         return None
-    actions, values, log_probs = (tensor.detach().clone() for tensor in output[:3])
+    actions, values, log_probs = (
+        (tensor.detach() if tensor.requires_grad else tensor).clone() for tensor in output[:3]
+    )
     extras = {name: value for name, value in kwargs.items() if name not in ("obs", "deterministic")}
     return Forward(actions, values, log_probs, getattr(output[-1], "vf", None), args, extras)
 
@@ -170,7 +172,7 @@ def _buffer_rows(model: Any, rows: list[Row], stored: dict[str, Array], ended: A
     return BufferRows(
         env_observations=env_observations,
         env_actions=env_actions,
-        observations=env_observations if _identical(observations, env_observations) else as_parts(observations),
+        observations=env_observations if identical(observations, env_observations) else as_parts(observations),
         actions=_as_sent(model, actions, env_actions),
         rewards=stored["rewards"],
         flags=stored["episode_starts"].astype(bool),
@@ -179,10 +181,6 @@ def _buffer_rows(model: Any, rows: list[Row], stored: dict[str, Array], ended: A
         first_steps=np.concatenate([rows[0].first_steps[None], ended[:-1]]),
         returned=stack([row.step.observations for row in rows]) if any(row.reused for row in rows) else None,
     )
-
-
-def _identical(first: Parts, second: Parts) -> bool:
-    return all(np.array_equal(part, second[key]) for key, part in first.items())
 
 
 def _as_sent(model: Any, stored: Array, received: Array) -> Array:

@@ -133,7 +133,7 @@ class Watcher:
             with self._ledger.guarded("recording an update"):
                 rate = min(float(group.get("lr") or 0) for group in optimiser.param_groups)
                 updates.examine_rate(rate, self._model.num_timesteps, self._ledger)
-                if self._rollouts:
+                if self._rollouts and self._rollouts.awaits_update:
                     self._rollouts.updated(any(module.training for module in self._model.policy.children()))
 
     def _is_our_callback(self, callback: BaseCallback) -> bool:

@@ -2,7 +2,17 @@
 
 from typing import TYPE_CHECKING, Any
 
-from rldiag.api import check, check_rollout, load, plot_episodes, plot_steps, step_through, to_dataframe, watch
+from rldiag.api import (
+    check,
+    check_eval,
+    check_rollout,
+    load,
+    plot_episodes,
+    plot_steps,
+    step_through,
+    to_dataframe,
+    watch,
+)
 from rldiag.evidence.run import Run
 from rldiag.findings import Finding
 from rldiag.recording import Recording
@@ -17,6 +27,7 @@ __all__ = [
     "Report",
     "Run",
     "check",
+    "check_eval",
     "check_rollout",
     "load",
     "plot_episodes",

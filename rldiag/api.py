@@ -3,8 +3,9 @@
 import os
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +23,7 @@ from rldiag.report import Report
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from rldiag.eval_report import EvalReport
     from rldiag.views.stepper import Stepper
 
 
@@ -39,7 +41,7 @@ def watch(
     from rldiag.capture.sb3.watcher import Watcher, require_env
 
     if eval_env is not None:
-        require_env(eval_env)
+        require_env(eval_env, "eval_env")
     recording = Recording(budget_mb)
     watcher = Watcher(model, recording)
 
@@ -66,6 +68,36 @@ def check(subject: Any) -> Report:
     if evidence.files.empty:
         ledger.skip(list(ledger.faults.values()), f"no log was found; rldiag looked for {LOOKED_FOR}")
     return Report(ledger.outcome())
+
+
+def check_eval(
+    model: Any,
+    eval_env: Any,
+    *,
+    train_env: Any = None,
+    evaluate: Callable[[Any, Any], Any] | None = None,
+    deterministic: bool = True,
+    episodes: int = 20,
+    seed: int = 0,
+    max_steps: int = 10_000,
+) -> "EvalReport":
+    """Find out why an SB3 model scores differently on `eval_env` than in training, and measure each cause.
+
+    `train_env` stands in for the model's own env, which a loaded model lacks. `evaluate(model, eval_env)` is your
+    own evaluation code: it is run once and checked, and how it asks the policy replaces `deterministic`.
+    Each condition is played for `episodes` episodes, from the same seeds, of at most `max_steps` steps.
+    """
+    _require_model(model, "model must be a Stable-Baselines3 or sb3-contrib model, such as PPO(...)")
+    for name, value, least in (("episodes", episodes, 2), ("max_steps", max_steps, 1), ("seed", seed, 0)):
+        if not (isinstance(value, Integral) and value >= least):
+            raise ValueError(f"{name} must be a whole number from {least} up, but it is {value!r}.")
+    if not (evaluate is None or callable(evaluate)):
+        raise TypeError(f"evaluate must be a function of a model and an env, but it is {_kind(evaluate)}.")
+    from rldiag.capture.sb3 import ladder
+    from rldiag.eval_report import EvalReport
+
+    options = {"deterministic": deterministic, "episodes": episodes, "seed": int(seed), "max_steps": max_steps}
+    return EvalReport(*ladder.measure(model, eval_env, train_env, evaluate, **options))
 
 
 def load(path: str | os.PathLike[str]) -> Run:
@@ -176,6 +208,8 @@ def plot_steps(subject: Any) -> "Figure":
 
 
 def _evidence_of(subject: Any) -> Recording | Run:
+    if isinstance(subject, Report):
+        subject = getattr(subject, "recording", subject)
     if isinstance(subject, Recording | Run):
         return subject
     if isinstance(subject, str | os.PathLike):

@@ -9,6 +9,7 @@ from typing import Any
 
 from rldiag.checks import (
     buffer_rows,
+    conditions,
     episodes,
     evaluation_logging,
     metrics,
@@ -23,6 +24,7 @@ from rldiag.checks.advantages.check import AdvantageCheck
 from rldiag.checks.ledger import Ledger, Outcome
 from rldiag.evidence import archive
 from rldiag.evidence.arrays import size_in_bytes
+from rldiag.evidence.conditions import Clues, Habits, Viewing
 from rldiag.evidence.decisions import Decision, StatefulCall
 from rldiag.evidence.episodes import Cast, Episode, Resumption
 from rldiag.evidence.logged import LoggedEvaluation, LoggedValue, Reading
@@ -38,9 +40,9 @@ OVERHEAD_BYTES = 1024
 FIRST_ROLLOUTS = 16
 FIRST_ROWS = 2048  # of predictions, and of the user's logged values
 # These names, and the fields of these classes, are the saved format. A new field needs a default.
-SAVED = ("rollouts", "transitions", "decisions", "evaluated", "values", "readings")
+SAVED = ("rollouts", "transitions", "decisions", "evaluated", "values", "readings", "viewings")
 SAVED_CLASSES = (
-    *(Rollout, BufferRows, Transitions, Samples, Decision, LoggedValue, Reading),
+    *(Rollout, BufferRows, Transitions, Samples, Decision, LoggedValue, Reading, Viewing, Clues),
     *(Outcome, Finding, Passed, Skipped, Crashed),
 )
 
@@ -55,6 +57,8 @@ class Recording:
         self.evaluated: list[LoggedValue] = []
         self.values: list[LoggedValue] = []
         self.readings: dict[str, list[Reading]] = {}
+        self.viewings: list[Viewing] = []
+        self.habits = Habits()
         self.ledger = Ledger()
         self.episodes = episodes.EpisodeCheck(self.ledger)
         self._saved_outcome: Outcome | None = None
@@ -104,9 +108,13 @@ class Recording:
         skip([observations.TRANSITION_DROPPED], "training was never resumed")
         skip([updates.LEARNING_RATE_NEGATIVE], "no optimiser took a step")
         skip(metrics.FAULTS, "no callback of yours logged a value that could show it")
-        skip([observations.EVAL_SHARES_TRAIN_ENV], "no evaluation ran between two training steps")
         skip(evaluation_logging.FAULTS, "no evaluation's result was given to the model's logger")
-        skip(recurrent.FAULTS, "no recurrent policy was asked to predict")
+        self.expect_an_evaluation()
+
+    def expect_an_evaluation(self) -> None:
+        self.ledger.skip([observations.EVAL_SHARES_TRAIN_ENV], "no evaluation ran between two training steps")
+        self.ledger.skip(conditions.FAULTS, "no evaluation was seen to which this applies")
+        self.ledger.skip(recurrent.FAULTS, "no recurrent policy was asked to predict")
 
     def add_rollout(self, rollout: Rollout, probed: LogProbs | None = None) -> None:
         self._keep_rollout(rollout, exhibit=False)
@@ -142,6 +150,11 @@ class Recording:
         self._waiting_values.append(value)
         self._wait(1, 0)
 
+    def add_viewing(self, viewing: Viewing) -> None:
+        news = self._check("normalisation", lambda: conditions.examine_viewing(viewing, self.ledger))
+        if (news or len(self.viewings) < FIRST_ROLLOUTS) and self._affords(viewing, exhibit=news):
+            self.viewings.append(viewing)
+
     def add_call(self, call: StatefulCall) -> None:
         self._check("recurrent calls", lambda: recurrent.examine_call(call, self.ledger))
 
@@ -160,6 +173,8 @@ class Recording:
             evaluation_logging.examine(self.evaluations, ledger)
         with ledger.guarded("metrics"):
             metrics.examine_readings(self.readings, ledger)
+        with ledger.guarded("action mode"):
+            conditions.examine_habits(self.habits, ledger)
         return ledger.outcome()
 
     def catch_up(self) -> None:

@@ -46,7 +46,10 @@ class Report:
         return "<!doctype html><meta charset='utf-8'>" + self.to_html()
 
     def to_json(self) -> str:
-        document = {
+        return json.dumps(self._document(), indent=2)
+
+    def _document(self) -> dict[str, Any]:
+        return {
             "ok": self.ok,
             "seen": self._outcome.seen,
             "remarks": self._outcome.remarks,
@@ -55,7 +58,6 @@ class Report:
             "skipped": [asdict(one) for one in self.skipped],
             "crashed": [asdict(one) for one in self.crashed],
         }
-        return json.dumps(document, indent=2)
 
     def to_dataframe(self) -> pd.DataFrame:
         """One row for each check."""
@@ -67,8 +69,11 @@ class Report:
         ]
         return pd.DataFrame(rows, columns=["code", "status", "severity", "message"])
 
-    __str__ = __repr__ = to_text
-    _repr_html_ = to_html
+    def __repr__(self) -> str:
+        return self.to_text()
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
 
 
 def _plain(finding: Finding) -> dict[str, Any]:

@@ -1,5 +1,5 @@
 """Every case."""
 
-from rldiag.cases import advantages, evaluation, metrics, replay, stock
+from rldiag.cases import advantages, conditions, evaluation, metrics, replay, stock
 
-CASES = [*advantages.CASES, *replay.CASES, *stock.CASES, *metrics.CASES, *evaluation.CASES]
+CASES = [*advantages.CASES, *replay.CASES, *stock.CASES, *metrics.CASES, *evaluation.CASES, *conditions.CASES]

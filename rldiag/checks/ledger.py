@@ -61,18 +61,23 @@ class Ledger:
     seen: Counter[str] = field(default_factory=Counter)
     remarks: list[str] = field(default_factory=list)
 
+    def _enter(self, fault: Fault) -> None:
+        """A finding keeps the severity and the unit of its first sighting."""
+        if fault.code not in self.sightings:
+            self.faults[fault.code] = fault
+
     def skip(self, faults: Iterable[Fault], reason: str) -> None:
         """Say why these checks are skipped, should they end with nothing examined. The last reason stands."""
         for fault in faults:
-            self.faults[fault.code] = fault
+            self._enter(fault)
             self.reasons[fault.code] = reason
 
     def examined(self, fault: Fault, chances: SupportsInt) -> None:
-        self.faults[fault.code] = fault
+        self._enter(fault)
         self.chances[fault.code] += int(chances)
 
     def found(self, fault: Fault, sighting: Sighting) -> None:
-        self.faults[fault.code] = fault
+        self._enter(fault)
         first = self.sightings.setdefault(fault.code, sighting)
         if first is not sighting:
             first.count += sighting.count

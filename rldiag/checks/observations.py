@@ -46,7 +46,7 @@ EVAL_SHARES_TRAIN_ENV = Fault(
     harm="Each evaluation abandons the episodes in progress, and the learner goes on as if it hadn't.",
     fix="make a second env for evaluation",
     unless="",
-    notebook="07_silent_today",
+    notebook="08_eval_vs_training",
     within="in",
 )
 _LOSSY = "the observation loses information in the cast to its space's dtype"

@@ -10,6 +10,7 @@ from typing import Any
 
 import ipywidgets as widgets
 from IPython.display import display
+from matplotlib.ticker import MaxNLocator
 
 from rldiag.views import look
 
@@ -79,6 +80,7 @@ class LivePlot:
                     "columnspacing": 1,
                 }
                 axes.legend(frameon=False, fontsize=8, ncols=2, **corner)
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
             if self._xmax is not None:
                 axes.set_xlim(0, self._xmax * 1.04)
         picture = look.picture_of(row[0])

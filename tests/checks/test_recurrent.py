@@ -124,4 +124,4 @@ def test_a_shape_error_is_raised_unchanged_and_named(model):
 def test_a_policy_without_memory_is_skipped():
     model = small_ppo(make_vec_env(Recall))
     report = report_on(model, lambda: play(model, make_vec_env(Recall), 12, pass_state=False))
-    assert not report.findings and "no recurrent policy" in skipped(report)[DROPPED]
+    assert not report.codes and "no recurrent policy" in skipped(report)[DROPPED]

@@ -34,7 +34,7 @@ class Step:
 
 
 class Listener(Protocol):
-    def about_to_step(self, env: Any) -> None: ...
+    def about_to_use(self, env: Any, steps: bool) -> None: ...
     def stepped(self, env: Any, step: Step, result: tuple[Any, ...]) -> None: ...
     def was_reset(self, env: Any, observations: Parts, result: Any) -> None: ...
 
@@ -71,7 +71,7 @@ class EnvTap:
 
     def _vector_step(self, env: VecEnv, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._ledger.guarded("recording an env step"):
-            self._listener.about_to_step(env)
+            self._listener.about_to_use(env, steps=True)
         actions = _copy_of_action(args, kwargs)
         result = self._call(step, args, kwargs)
         with self._ledger.guarded("recording an env step"):
@@ -83,6 +83,8 @@ class EnvTap:
         return result
 
     def _vector_reset(self, env: VecEnv, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        with self._ledger.guarded("recording an env reset"):
+            self._listener.about_to_use(env, steps=False)
         result = self._call(reset, args, kwargs)
         with self._ledger.guarded("recording an env reset"):
             self._listener.was_reset(env, as_parts(result), result)

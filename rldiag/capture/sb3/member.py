@@ -1,5 +1,6 @@
 """Follow one env of a vector env through its episodes, from below the vector env's own reset."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Real
@@ -31,6 +32,7 @@ class Ending:
     draws: str = ""
     limit_hidden: bool = False  # a wrapper passed a time limit on as a termination
     discarded: bool = False
+    game_goes_on: bool = False  # a monitor counts on through the reset
     telling: bool = False  # the next episode's first observation is another
     overwritten: Parts | None = None
     wiped: dict[str, tuple[float, float]] | None = None  # if studied; attribute: at the end, after the reset
@@ -51,7 +53,8 @@ class Member:
         self.monitors = [layer for layer in self.layers if isinstance(layer, Monitor)]
         self.ending: Ending | None = None
         self.lossy: tuple[Parts, Parts] | None = None  # the last observation, and what its space's dtype keeps
-        self.cut_short = False
+        self.cut_in: float = math.inf  # steps
+        self.cut_every: float = math.inf
         self._own_process = own_process
         self._narrow = {} if own_process else _narrow_dtypes(env.observation_space)
         self._final: Any = None
@@ -114,7 +117,7 @@ class Member:
         states = {name: generators.fingerprint(one) for name, one in held.items()}
         counted = [monitor.rewards for monitor in self.monitors]
         last_numbers = _numbers_of(self.layers) if ending is not None and was_studied else {}
-        self._paid = 0.0
+        self._paid, self.cut_in = 0.0, self.cut_every
         yield
         numbers = _numbers_of(self.layers) if was_studied or self._studied else {}
         after = self._generators() if self._studied else {}
@@ -126,7 +129,7 @@ class Member:
         }
         afresh = [old for old, monitor in zip(counted, self.monitors, strict=True) if monitor.rewards is not old]
         if ending is not None:
-            ending.discarded = any(afresh)
+            ending.discarded, ending.game_goes_on = any(afresh), bool(self.monitors) and not afresh
             if not identical(now := as_parts(final), ending.observation):
                 ending.overwritten = now
             wiped = {

@@ -1,16 +1,20 @@
 """Reach the envs inside a vector env, in this process or in its workers."""
 
+import math
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from copy import deepcopy
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, SubprocVecEnv, VecEnv
 
+from rldiag.capture import generators
 from rldiag.capture.hooks import Hooks, is_
-from rldiag.capture.sb3.env_state import monitors_hushed
+from rldiag.capture.sb3 import stacks
+from rldiag.capture.sb3.env_state import attributes_kept, monitors_hushed
 from rldiag.capture.sb3.env_tap import vector_layers
 from rldiag.capture.sb3.member import Ending, Member
 from rldiag.evidence.arrays import Parts
@@ -28,8 +32,18 @@ class Members:
     def cut_short(self) -> None:
         """Make the next step of every env reach a time limit."""
 
+    def limit(self) -> int | None:
+        """That of a TimeLimit wrapper."""
+        return None
+
+    def set_limit(self, steps: float | None) -> None:
+        """For the episodes to come, in place of any wrapper's. None puts that back."""
+
+    def describe(self) -> list[stacks.Layer]:
+        return []
+
     def hush(self) -> None:
-        """Keep the monitors from counting or writing anything."""
+        """Keep the monitors from counting or writing anything, and the generators from being drawn from."""
 
     def unhush(self, mid_episode: bool) -> None:
         pass
@@ -50,7 +64,7 @@ def members_of(env: VecEnv) -> Members | None:
 class LocalMembers(Members):
     def __init__(self, envs: Sequence[gym.Env], own_process: bool) -> None:
         self.members = [Member(env, own_process) for env in envs]
-        self._hooks, self._hushed = Hooks(), ExitStack()
+        self._hooks, self._hushed, self._limited = Hooks(), ExitStack(), ExitStack()
         self._error: Exception | None = None
         # A layer is taken out while it is in a call, so that its call of super() isn't seen as another.
         self._stepping = {id(layer): one for one in self.members for layer in (one.outer, one.limit, one.core)}
@@ -73,8 +87,10 @@ class LocalMembers(Members):
         finally:
             self._stepping[id(layer)] = member
         self.calls += 1
-        if member.cut_short and layer is member.limit:
-            member.cut_short, result = False, (*result[:3], True, result[4])
+        if layer is member.limit:
+            member.cut_in -= 1
+            if member.cut_in == 0:
+                result = (*result[:3], True, result[4])
         try:
             member.stepped(layer, result)
         except Exception as error:
@@ -113,10 +129,29 @@ class LocalMembers(Members):
 
     def cut_short(self) -> None:
         for member in self.members:
-            member.cut_short = True
+            member.cut_in = 1
+
+    def _time_limits(self) -> list[Any]:
+        return [one for member in self.members for one in member.layers if isinstance(one, gym.wrappers.TimeLimit)]
+
+    def limit(self) -> int | None:
+        return min((one._max_episode_steps for one in self._time_limits()), default=None)
+
+    def set_limit(self, steps: float | None) -> None:
+        self._limited.close()
+        for member in self.members:
+            member.cut_every = math.inf if steps is None else steps
+        for wrapper in self._time_limits() if steps is not None else ():
+            self._limited.enter_context(attributes_kept(wrapper, (), _max_episode_steps=math.inf))
+
+    def describe(self) -> list[stacks.Layer]:
+        return [stacks.described(layer) for layer in self.members[0].layers]
 
     def hush(self) -> None:
         self._hushed.enter_context(monitors_hushed([one for member in self.members for one in member.monitors]))
+        for layer in (layer for member in self.members for layer in member.layers):
+            held = {name: one for name, one in vars(layer).items() if isinstance(one, generators.KINDS)}
+            self._hushed.enter_context(attributes_kept(layer, (), **deepcopy(held)))
 
     def unhush(self, mid_episode: bool) -> None:
         self._hushed.close()
@@ -182,6 +217,15 @@ class RemoteMembers(Members):
 
     def cut_short(self) -> None:
         self._ask("cut_short")
+
+    def limit(self) -> int | None:
+        return self._ask("limit", indices=[0])[0]
+
+    def set_limit(self, steps: float | None) -> None:
+        self._ask("set_limit", steps)
+
+    def describe(self) -> list[stacks.Layer]:
+        return self._ask("describe", indices=[0])[0]
 
     def hush(self) -> None:
         self._ask("hush")

@@ -27,6 +27,13 @@ class RolloutTap:
         self._forward = rollouts.read_forward(output, args[1:], kwargs)
         return output
 
+    @property
+    def was_masked(self) -> bool | None:
+        """Whether the policy was last given action masks; None if it takes none."""
+        if self._forward is None or "action_masks" not in self._forward.kwargs:
+            return None
+        return self._forward.kwargs["action_masks"] is not None
+
     def stepped(self, acted_on: Parts, first_steps: Array, step: Step, reused: bool) -> None:
         self._rows.append(rollouts.Row(acted_on, first_steps, step, self._forward, reused))
         self._forward = None

@@ -39,7 +39,7 @@ def record(model: Any) -> Recording:
                 _play(twin, training, recording)
         finally:
             if mid_episode:
-                _restart(model)
+                restart(model)
             training.members.unhush(mid_episode)
     recording.ledger.remark(STEPPED)
     recording.ledger.skip([updates.LEARNING_RATE_NEGATIVE], "no update ran; watch a run to its end for this")
@@ -129,7 +129,7 @@ def _emptied(buffer: Any, rows: int) -> Any:
     return fresh
 
 
-def _restart(model: Any) -> None:
+def restart(model: Any) -> None:
     """Begin new episodes, under the statistics that the model had, and tell the model so."""
     with ExitStack() as stack:
         for normaliser in env_state.normalisers_of(model.env):

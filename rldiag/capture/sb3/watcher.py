@@ -12,6 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rldiag.capture.hooks import Hooks, is_
+from rldiag.capture.sb3.conditions import ConditionTap
 from rldiag.capture.sb3.decisions import DecisionTap
 from rldiag.capture.sb3.env_tap import EnvTap, Step
 from rldiag.capture.sb3.logger_tap import LoggerTap
@@ -26,13 +27,16 @@ from rldiag.recording import Recording
 CALLBACK_EVENTS = ("on_training_start", "on_rollout_start", "on_step", "on_rollout_end", "on_training_end")
 
 
-def require_env(env: Any) -> None:
+def require_env(env: Any, name: str) -> None:
     if not isinstance(env, gym.Env | VecEnv):
-        raise TypeError(f"eval_env must be a Gymnasium env or an SB3 VecEnv, but it is of type {type(env).__name__}.")
+        raise TypeError(f"{name} must be a Gymnasium env or an SB3 VecEnv, but it is of type {type(env).__name__}.")
 
 
 class Watcher:
-    def __init__(self, model: Any, recording: Recording) -> None:
+    def __init__(
+        self, model: Any, recording: Recording, evaluation_only: bool = False, train_env: VecEnv | None = None
+    ) -> None:
+        self._evaluation_only, self._train_env = evaluation_only, train_env
         self._model, self._recording, self._ledger = model, recording, recording.ledger
         self._decisions = DecisionTap(recording)
         self._learning = self._collecting = self._predicting = self._predicted = False
@@ -52,8 +56,10 @@ class Watcher:
             self._rollouts = RolloutTap(self._recording, model)
         elif getattr(model, "replay_buffer", None) is not None:
             self._replay = ReplayTap(self._hooks, self._recording, model)
-        self._recording.expect_a_model(on_policy=bool(self._rollouts), replays=bool(self._replay))
+        if not self._evaluation_only:
+            self._recording.expect_a_model(on_policy=bool(self._rollouts), replays=bool(self._replay))
         with self._ledger.guarded("attaching to the model"):
+            self._conditions = ConditionTap(self._recording, model, self._train_env)
             self._env_tap = EnvTap(self._hooks, self._ledger, self)
             LoggerTap(self._hooks, self._recording, model, self, self._reads)
             self._hooks.on_class_of(model, "learn", self._learn, is_(model))
@@ -65,6 +71,7 @@ class Watcher:
     def __exit__(self, *raised: object) -> None:
         with self._ledger.guarded("detaching from the model"), self._undo:
             self._pause()
+            self._conditions.flush()
             if self._rollouts:
                 self._rollouts.updated(training=True)
         self._recording.catch_up()
@@ -197,18 +204,23 @@ class Watcher:
         finally:
             self._predicting = False
         with self._ledger.guarded("recording predict"):
+            self._conditions.predicted(asked)
             self._decisions.predicted(policy, asked, result, None)
         return result
 
     def was_reset(self, env: Any, observations: Parts, result: Any) -> None:
-        if env is self._model.env:
+        if env is self._model.env and not self._evaluation_only:
             self.training_env().was_reset(observations, result, self.algorithm_is_running)
             if self._replay:
                 self._replay.was_reset()
         self._decisions.was_reset(env, observations)
+        if not self.algorithm_is_running:
+            self._conditions.was_reset(env, observations)
 
-    def about_to_step(self, env: Any) -> None:
-        if env is self._model.env and self._taking_training_step:
+    def about_to_use(self, env: Any, steps: bool) -> None:
+        if not self.algorithm_is_running:
+            self._conditions.about_to_use(env)
+        if steps and env is self._model.env and self._taking_training_step:
             jumped = self.training_env().resume()
             if self._replay:
                 if jumped:
@@ -220,7 +232,8 @@ class Watcher:
             return self._training_step(step, result)
         if not self.algorithm_is_running:
             self._evaluation_step(env, step)
-        if env is self._model.env:
+            self._conditions.stepped(env, step, result[-1], self._learning and env is self._model.env)
+        if env is self._model.env and not self._evaluation_only:
             self.training_env().stepped_by_another(step, result[0])
             if self._replay:
                 self._replay.interrupt()
@@ -231,7 +244,10 @@ class Watcher:
         acted_on, first_steps = training.shown or {}, training.first_steps
         training.trained(step, result)
         self._reads.stepped(step, result[3])
+        self._conditions.forget_predictions()
         if self._rollouts:
+            if self._rollouts.was_masked is not None and not self._conditions.trains_masked:
+                self._conditions.trains_masked = self._rollouts.was_masked
             self._rollouts.stepped(acted_on, first_steps, step, training.reused)
         if self._replay:
             self._replay.stepped(acted_on, step, training.reused)

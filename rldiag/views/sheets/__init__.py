@@ -3,7 +3,7 @@
 from rldiag.checks import evaluation_curves
 from rldiag.evidence.run import Run
 from rldiag.recording import Recording
-from rldiag.views.sheets import decisions, evaluations, metrics, rollouts, transitions
+from rldiag.views.sheets import decisions, evaluations, metrics, rollouts, transitions, viewings
 from rldiag.views.sheets.sheet import Binder
 
 
@@ -16,6 +16,7 @@ def sheets_of(evidence: Recording | Run) -> list[Binder]:
             transitions.binder(evidence.transitions),
             evaluations.binder(evidence.evaluations),
             decisions.binder(evidence.decisions),
+            viewings.binder(evidence.viewings),
             metrics.binder(evidence.values, evidence.readings),
         ]
     found = [binder for binder in binders if binder.pages]

@@ -1,0 +1,119 @@
+"""A ladder of evaluation conditions as a table with intervals, as text, and as a waterfall."""
+
+import base64
+import math
+from itertools import pairwise
+
+import numpy as np
+import pandas as pd
+from scipy import stats
+
+from rldiag.evidence.arrays import brief
+from rldiag.evidence.conditions import Ladder, Rung
+from rldiag.views import look
+from rldiag.views.templating import fill
+
+CONFIDENCE, POWER = 0.95, 0.8
+COLUMNS = ["change", "detail", "score", "effect", "low", "high", "verdict", "episodes_to_settle"]
+
+
+def table(ladder: Ladder) -> pd.DataFrame:
+    """The first and last rows are scores, and their interval is the score's. Each other row's is its effect's."""
+    first, last = ladder.rungs[0], ladder.rungs[-1]
+    rows = [_total(first.change, first.detail, first), *(_step(*pair) for pair in pairwise(ladder.rungs))]
+    rows.append(_total("evaluation", f"{len(last.scores)} episodes", last))
+    return pd.DataFrame(rows, columns=COLUMNS).astype({"episodes_to_settle": "Int64"})
+
+
+def _interval(values: np.ndarray) -> tuple[float, float]:
+    if np.ptp(values) <= 1e-9 * np.abs(values).max():
+        return float(values.mean()), float(values.mean())
+    return stats.ttest_1samp(values, 0).confidence_interval(CONFIDENCE)
+
+
+def _total(name: str, detail: str, rung: Rung) -> tuple[object, ...]:
+    return name, detail, rung.scores.mean(), np.nan, *_interval(rung.scores), "", None
+
+
+def _step(before: Rung, after: Rung) -> tuple[object, ...]:
+    if after.paired:
+        # A monitor rounds what it logs.
+        changes = np.where(
+            np.isclose(after.scores, before.scores, rtol=1e-6, atol=1e-6), 0, after.scores - before.scores
+        )
+        effect, (low, high), spread = changes.mean(), _interval(changes), changes.std(ddof=1)
+    else:
+        effect = after.scores.mean() - before.scores.mean()
+        spread = math.hypot(after.scores.std(ddof=1), before.scores.std(ddof=1))
+        low, high = (effect + end - after.scores.mean() for end in _interval(after.scores))
+        if np.ptp(before.scores) and np.ptp(after.scores):
+            low, high = stats.ttest_ind(after.scores, before.scores, equal_var=False).confidence_interval(CONFIDENCE)
+        elif np.ptp(before.scores):
+            high, low = (after.scores.mean() - end for end in _interval(before.scores))
+    verdict, needed = "costs" if effect < 0 else "gains", None
+    if low <= 0 <= high:
+        verdict = "within noise" if spread else "no effect"
+        z = stats.norm.ppf([(1 + CONFIDENCE) / 2, POWER]).sum()
+        needed = max(len(after.scores) + 1, math.ceil(min((z * spread / effect) ** 2, 1e9))) if effect else None
+    return after.change, after.detail, after.scores.mean(), effect, low, high, verdict, needed
+
+
+def stacks(ladder: Ladder) -> pd.DataFrame:
+    rows = pd.DataFrame(ladder.stacks, columns=["training", "evaluation"])
+    known = any(rows.training)
+    return rows.assign(differs=(rows.training != rows.evaluation) & known)
+
+
+def sentences(rows: pd.DataFrame) -> list[tuple[str, str, str]]:
+    """For each row: its name, its number with the interval, and the rest in words."""
+    result = []
+    for row in rows.itertuples():
+        number = brief(row.score) if math.isnan(row.effect) else f"{row.effect + 0:+.4g}"
+        if row.high > row.low:
+            number += f" ({row.low:.3g} to {row.high:.3g})"
+        words = row.detail + (f": {row.verdict}" if row.verdict in ("within noise", "no effect") else "")
+        if not pd.isna(row.episodes_to_settle):
+            words += f"; about {row.episodes_to_settle:,} episodes would settle it"
+        result.append((row.change, number, words))
+    return result
+
+
+def to_text(ladder: Ladder) -> str:
+    lines = [f"From the training score to the evaluation's, with {CONFIDENCE:.0%} intervals:"]
+    lines += [f"  {name:<18} {number:<28} {words}" for name, number, words in sentences(table(ladder))]
+    layers = stacks(ladder)
+    width = max(map(len, ["training", *layers.training]))
+    lines += ["", f"    {'training':<{width}}   evaluation"]
+    lines += [
+        f"  {'*' if row.differs else ' '} {row.training:<{width}}   {row.evaluation}" for row in layers.itertuples()
+    ]
+    return "\n".join(lines)
+
+
+def to_html(ladder: Ladder) -> str:
+    rows = table(ladder)
+    png = base64.b64encode(waterfall(rows)._repr_png_()).decode()
+    return fill("gap.html", png=png, rows=sentences(rows), stacks=stacks(ladder).itertuples(), confidence=CONFIDENCE)
+
+
+def waterfall(rows: pd.DataFrame) -> look.Picture:
+    (axes,) = look.new_axes(height=1.1 + 0.36 * len(rows))
+    axes.use_sticky_edges = False
+    colours = {"": look.FAINT, "costs": look.ROLES["broken"]["color"], "gains": look.ROLES["fixed"]["color"]}
+    for place, row in enumerate(rows.itertuples()):
+        size = row.score if math.isnan(row.effect) else row.effect
+        start, settled = row.score - size, row.verdict in colours
+        axes.barh(place, size, 0.6, left=start, color=colours.get(row.verdict, "white"), edgecolor=look.FAINT)
+        if row.high > row.low:
+            axes.plot([start + row.low, start + row.high], [place, place], color="black", linewidth=1, marker="|")
+        if place + 1 < len(rows):
+            axes.plot([row.score] * 2, [place - 0.3, place + 1.3], color=look.FAINT, linewidth=0.8)
+        label = brief(size) if math.isnan(row.effect) else f"{size + 0:+.3g}" + ("" if settled else f", {row.verdict}")
+        label = row.verdict if row.verdict == "no effect" else label
+        axes.annotate(label, (1.02, place), xycoords=axes.get_yaxis_transform(), va="center", size=9)
+    axes.set_yticks(range(len(rows)), [look.plain(name) for name in rows.change])
+    axes.invert_yaxis()
+    title = f"From {brief(rows.score.iloc[0])} to {brief(rows.score.iloc[-1])}"
+    if len(settled_rows := rows[rows.verdict.isin(["costs", "gains"])]):
+        title += f"; the largest part: {settled_rows.change[settled_rows.effect.abs().idxmax()]}"
+    return look.picture_of(look.finish(axes, title, "mean return"))

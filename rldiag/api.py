@@ -28,22 +28,30 @@ if TYPE_CHECKING:
 
 
 def watch(
-    model: Any, eval_env: Any = None, *, budget_mb: float = DEFAULT_BUDGET_MB
+    model: Any = None, eval_env: Any = None, *, budget_mb: float = DEFAULT_BUDGET_MB
 ) -> AbstractContextManager[Recording]:
     """Record what an SB3 model's env does, and what the model stores, logs and predicts, within a `with`.
 
     Every env that the model is evaluated on inside the block is seen, `eval_env` among them. All of the run
-    is checked; `budget_mb` bounds only what is kept for `step_through`.
+    is checked; `budget_mb` bounds only what is kept for `step_through`. With no model, it audits the
+    hand-written torch loop in the block, or any SB3 model that is used there.
     """
-    _require_model(model, "model must be a Stable-Baselines3 or sb3-contrib model, such as PPO(...)")
+    if model is not None:
+        _require_model(model, "model must be a Stable-Baselines3 or sb3-contrib model, such as PPO(...)")
     if not (isinstance(budget_mb, int | float) and budget_mb > 0):
         raise ValueError(f"budget_mb must be a positive number of megabytes, but it is {budget_mb!r}.")
-    from rldiag.capture.sb3.watcher import Watcher, require_env
-
-    if eval_env is not None:
-        require_env(eval_env, "eval_env")
     recording = Recording(budget_mb)
-    watcher = Watcher(model, recording)
+    watcher: AbstractContextManager[Any]
+    if model is None:
+        from rldiag.capture import program
+
+        watcher = program.watching(recording)
+    else:
+        from rldiag.capture.sb3.watcher import Watcher, require_env
+
+        if eval_env is not None:
+            require_env(eval_env, "eval_env")
+        watcher = Watcher(model, recording)
 
     @contextmanager
     def watching() -> Iterator[Recording]:

@@ -51,6 +51,40 @@ def check(path: Path, json_file: Path | None, html_file: Path | None) -> None:
     sys.exit(deliver(report, json_file, html_file))
 
 
+@main.command(context_settings={"allow_interspersed_args": False})
+@json_option
+@html_option
+@click.option("--updates", type=click.IntRange(min=1), help="Stop the script after this many updates.")
+@click.option("--save", "saved", type=FILE, help="Also save the recording, to step through in a notebook.")
+@click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
+def run(
+    script: Path,
+    arguments: tuple[str, ...],
+    updates: int | None,
+    saved: Path | None,
+    json_file: Path | None,
+    html_file: Path | None,
+) -> None:
+    """Run a training script as it stands, and audit it. Whatever follows SCRIPT is passed to it."""
+    from rldiag.capture import script as scripts
+
+    # The script may change the working folder.
+    saved, json_file, html_file = (path and path.resolve() for path in (saved, json_file, html_file))
+    for path in filter(None, (saved, json_file, html_file)):
+        if not path.parent.is_dir():
+            raise BadInput(f"{path} can't be written, because its folder doesn't exist.")
+    streams = sys.stdout, sys.stderr
+    recording, failure = scripts.run(script, arguments, updates)
+    sys.stdout, sys.stderr = streams
+    click.echo()
+    status = deliver(api.check(recording), json_file, html_file)
+    if saved:
+        with plain_errors():
+            recording.save(saved)
+    sys.exit(failure or status)
+
+
 def deliver(report: Report, json_file: Path | None, html_file: Path | None) -> int:
     """Print and write a report, and return its exit status."""
     encoding = sys.stdout.encoding or "utf-8"

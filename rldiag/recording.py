@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rldiag.checks import (
+    autoreset,
     buffer_rows,
     conditions,
     episodes,
@@ -37,6 +38,10 @@ DEFAULT_BUDGET_MB = 64.0
 BATCH_STEPS = 4096
 # What Python needs for one kept piece, besides its arrays.
 OVERHEAD_BYTES = 1024
+CALL_TO_ADD = (
+    "print(rldiag.check_rollout(rewards=..., terminated=..., truncated=..., values=..., next_values=..., "
+    "advantages=..., gamma=..., gae_lambda=...))"
+)
 FIRST_ROLLOUTS = 16
 FIRST_ROWS = 2048  # of predictions, and of the user's logged values
 # These names, and the fields of these classes, are the saved format. A new field needs a default.
@@ -110,6 +115,16 @@ class Recording:
         skip(metrics.FAULTS, "no callback of yours logged a value that could show it")
         skip(evaluation_logging.FAULTS, "no evaluation's result was given to the model's logger")
         self.expect_an_evaluation()
+
+    def expect_a_loop(self, reason: str) -> None:
+        self.ledger.skip(mistakes.FAULTS, f"{reason}. Just before the update, add {CALL_TO_ADD}")
+        self.ledger.skip([observations.OBS_ALIASED], "no replay memory was found")
+        self.ledger.skip([autoreset.AUTORESET_STEP_STORED], "no call of step only reset an env")
+
+    def forget_reasons(self) -> None:
+        """Another kind of run has begun than the one that was expected."""
+        for code in set(self.ledger.faults) - set(+self.ledger.chances) - set(self.ledger.sightings):
+            del self.ledger.faults[code]
 
     def expect_an_evaluation(self) -> None:
         self.ledger.skip([observations.EVAL_SHARES_TRAIN_ENV], "no evaluation ran between two training steps")

@@ -161,9 +161,11 @@ def accumulate(increments: Array, weights: Array) -> Array:
 
 def deltas(rollout: Rollout) -> Array:
     bootstrap = np.where(rollout.terminated, 0.0, rollout.next_values)
-    return rollout.rewards + rollout.gamma * bootstrap - rollout.values
+    result = rollout.rewards + rollout.gamma * bootstrap - rollout.values
+    return result if rollout.unreal is None else np.where(rollout.unreal, 0.0, result)
 
 
 def advantages(rollout: Rollout) -> Array:
     """The right advantages."""
-    return accumulate(deltas(rollout), rollout.gamma * rollout.gae_lambda * ~rollout.ended)
+    right = accumulate(deltas(rollout), rollout.gamma * rollout.gae_lambda * ~rollout.ended)
+    return right if rollout.unreal is None else np.where(rollout.unreal, rollout.advantages, right)

@@ -17,6 +17,7 @@ Around = Callable[..., Any]
 When = Callable[[Any], bool]
 
 _open: set["Hooks"] = set()
+_awaiting: set[type] = set()  # the classes that tell us of their new subclasses
 
 
 class _Hook:
@@ -61,15 +62,21 @@ class Hooks:
         self.thread: int | None = threading.get_ident()
         self._placed: set[tuple[type, str, Around]] = set()
         self._spied: list[type] = []
+        self._awaited: list[tuple[type, str, Around, When]] = []
         _open.add(self)
 
-    def on_family(self, base: type, name: str, around: Around, when: When) -> None:
-        """Hook every definition of a method in `base` and the subclasses that exist by now.
+    def on_family(self, base: type, name: str, around: Around, when: When, and_later: bool = False) -> None:
+        """Hook every definition of a method in `base` and its subclasses: those that exist by now, or later ones too.
 
         An override that calls super() passes through two hooks, so `when` should refuse a nested call.
         """
         for cls in _family(base):
             self._place(cls, name, around, when)
+        if and_later and self.thread is not None:
+            self._awaited.append((base, name, around, when))
+            if "__init_subclass__" not in vars(base):
+                base.__init_subclass__ = classmethod(partial(_subclass_made, base))  # type: ignore[assignment]
+                _awaiting.add(base)
 
     def on_class_of(self, instance: Any, name: str, around: Around, when: When) -> None:
         """Hook the definition of a method that `instance` uses."""
@@ -94,8 +101,20 @@ class Hooks:
             if isinstance(vars(cls).get(name), _Hook):
                 setattr(cls, name, _without_closed(vars(cls)[name]))
         self._placed.clear()
+        self._awaited.clear()
+        for base in _awaiting - {one[0] for hooks in _open for one in hooks._awaited}:
+            del base.__init_subclass__
+            _awaiting.discard(base)
         while self._spied:
             delattr(self._spied.pop(), "__getattribute__")
+
+
+def _subclass_made(base: Any, cls: type, **options: Any) -> None:
+    super(base, cls).__init_subclass__(**options)  # type: ignore[arg-type]
+    for hooks in _open:
+        for family, name, around, when in hooks._awaited:
+            if family is base:
+                hooks._place(cls, name, around, when)
 
 
 def is_(target: Any) -> When:

@@ -42,6 +42,7 @@ FAULTS = [
     UNEXPLAINED_MISMATCH,
     ACTION_MISMATCH,
 ]
+CUT_OFF = "a cut-off episode is sampled as finished, with no bootstrap,"
 PROOF = "replaying this mistake reproduces what sampling gives"
 
 
@@ -67,6 +68,8 @@ def differences(steps: Transitions) -> dict[str, Array]:
 
 def examine(steps: Transitions, ledger: Ledger) -> None:
     cells, wrong, stored = Cells(ledger, "stretch", steps.index), differences(steps), steps.stored
+    if steps.unread:
+        return _examine_in_part(steps, wrong, cells)
     for fault in (UNEXPLAINED_MISMATCH, ACTION_MISMATCH, observations.OBS_CAST_LOSSY, observations.OBS_ALIASED):
         ledger.examined(fault, steps.rewards.size)
     later = steps.returned if steps.reused else None
@@ -77,7 +80,30 @@ def examine(steps: Transitions, ledger: Ledger) -> None:
     cells.enter(ACTION_MISMATCH, summary, wrong["action"], steps.actions, stored.actions)
     _examine_rewards(steps, wrong["reward"], cells)
     _examine_successors(steps, wrong["next observation"], cells)
-    _examine_flags(steps, wrong["terminal"], cells)
+    return _examine_flags(steps, wrong["terminal"], cells)
+
+
+def _examine_in_part(steps: Transitions, wrong: dict[str, Array], cells: Cells) -> None:
+    """A memory whose columns were recognised by their content."""
+    cells.ledger.examined(observations.OBS_ALIASED, steps.rewards.size)
+    if steps.latest is not None and wrong["observation"].any():
+        stored = steps.stored.observations
+        later = np.array([[(row == steps.latest[""]).all(axis=1).any() for row in rows] for rows in stored[""]])
+        summary = "the env reuses its array, and later steps overwrite what the memory holds,"
+        cells.enter(observations.OBS_ALIASED, summary, wrong["observation"] & later, steps.observations, stored)
+    elif "next observation" in steps.unread:
+        cells.ledger.skip([RESET_OBS_AS_NEXT_OBS], "no column of the memory was recognised as the next observations")
+    else:
+        # With no bootstrap to read it, a script may keep anything as a terminal row's successor.
+        reset = ~rows_differ(steps.returned, steps.stored.next_observations, axes=2)
+        _examine_successors(steps, wrong["next observation"] & (reset | ~steps.stored.terminal), cells)
+    if "terminal" in steps.unread:
+        reason = "no column of the memory was recognised as its terminal flags"
+        return cells.ledger.skip([TRUNCATION_AS_TERMINATION], reason)
+    cells.ledger.skip([TRUNCATION_AS_TERMINATION], "no episode reached a time limit")
+    cells.ledger.examined(TRUNCATION_AS_TERMINATION, np.count_nonzero(steps.timed_out))
+    words = [np.where(flags, "terminal", "not terminal") for flags in (steps.terminated, steps.stored.terminal)]
+    return cells.enter(TRUNCATION_AS_TERMINATION, CUT_OFF, wrong["terminal"], *words)
 
 
 def _differ(first: Array, second: Array) -> Array:
@@ -133,7 +159,6 @@ def _examine_flags(steps: Transitions, wrong: Array, cells: Cells) -> None:
     ]:
         ledger.skip([fault], reason)
         ledger.examined(fault, np.count_nonzero(chances))
-    cut_off = "a cut-off episode is sampled as finished, with no bootstrap,"
     stray = (wrong & ~steps.ended).any()
     if stray or (wrong.any() and DONES_SHIFTED.code in ledger.sightings):
         for shift, guess, ends_at_limits in _shifted_flags(steps):
@@ -142,11 +167,11 @@ def _examine_flags(steps: Transitions, wrong: Array, cells: Cells) -> None:
                 spoiled = steps.ended & (wrong | shifted(wrong, -shift, False))
                 cells.enter(DONES_SHIFTED, summary, shifted(spoiled, shift, False), *words, proof=PROOF)
                 limits = shifted(steps.timed_out, shift, False) & ends_at_limits
-                return cells.enter(TRUNCATION_AS_TERMINATION, cut_off, limits, *words)
+                return cells.enter(TRUNCATION_AS_TERMINATION, CUT_OFF, limits, *words)
     if stray:
         summary = "a sample's done flag isn't the env's, and no known mistake reproduces it,"
         return cells.enter(UNEXPLAINED_MISMATCH, summary, wrong, *words)
-    cells.enter(TRUNCATION_AS_TERMINATION, cut_off, wrong & steps.timed_out, *words)
+    cells.enter(TRUNCATION_AS_TERMINATION, CUT_OFF, wrong & steps.timed_out, *words)
     cells.enter(TERMINATION_BOOTSTRAPPED, "a true ending is sampled as going on", wrong & steps.terminated, *words)
 
 

@@ -54,6 +54,9 @@ class Rollout:
     critic_noise: float = 0.0  # how far two evaluations of the critic on one observation were seen to differ
     index: int = 0  # counted from the start of the recording
     buffer: BufferRows | None = None
+    unreal: Array | None = None  # (T, N) no step: padding, or a call that only reset the env. Its reward is NaN
+    fitted: bool = False  # gamma and lambda were read from the advantages, and not declared
+    standardised: bool = False  # the advantages are known to have been scaled and shifted
 
     @cached_property
     def ended(self) -> Array:
@@ -71,6 +74,8 @@ class Rollout:
         return np.concatenate([self.values[1:], self.values_after[None]])
 
     def ending(self, row: int, env: int) -> str:
+        if self.unreal is not None and self.unreal[row, env]:
+            return "no step"
         if self.terminated[row, env]:
             return "terminated"
         return "truncated" if self.truncated[row, env] else ""
@@ -98,4 +103,6 @@ def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
         integer_rewards=joined("integer_rewards"),
         precision=max(rollout.precision for rollout in rollouts),
         critic_noise=max(rollout.critic_noise for rollout in rollouts),
+        unreal=np.hstack([np.zeros_like(one.ended) if one.unreal is None else one.unreal for one in rollouts]),
+        fitted=first.fitted,
     )

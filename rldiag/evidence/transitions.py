@@ -37,6 +37,8 @@ class Transitions:
     shares_rows: bool = False  # the memory keeps a next observation only as the following row's observation
     reused: bool = False  # the env returned the same array again
     index: int = 0  # counted from the start of the recording
+    unread: tuple[str, ...] = ()  # what wasn't found in the memory, or was found only by being right: "action"
+    latest: Parts | None = None  # (B, ...) what an array that the env reuses has held lately
 
     @property
     def observations(self) -> Parts:

@@ -99,6 +99,10 @@ class Watcher:
         return self._collecting and not self._callbacks
 
     @property
+    def is_learning(self) -> bool:
+        return self._learning
+
+    @property
     def algorithm_is_running(self) -> bool:
         return self._learning and not self._callbacks
 

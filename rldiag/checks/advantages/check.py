@@ -80,7 +80,7 @@ class AdvantageCheck:
         rollout = fit.comparison.rollout
         made = {mistake.fault.code: mistake for mistake in fit.explanation.mistakes}
         # A row of zeros is what every mistake gives too.
-        self._ledger.examined(UNEXPLAINED_MISMATCH, np.count_nonzero(abs(rollout.rewards) + abs(rollout.values)))
+        self._ledger.examined(UNEXPLAINED_MISMATCH, np.count_nonzero(abs(rollout.rewards) + abs(rollout.values) > 0))
         self._ledger.skip([UNEXPLAINED_MISMATCH], "every reward and value is zero")
         for family in FAMILIES:
             chances, code = family.chances(rollout), family.fault.code
@@ -125,7 +125,7 @@ class AdvantageCheck:
         comparison = Comparison(rollout)
         cells = ~comparison.match(returns.RIGHT).agrees
         details, evidence = wording.describe(comparison, cells)
-        if not np.isfinite(rollout.rewards + rollout.values + rollout.advantages).all():
+        if not np.isfinite(returns.deltas(rollout) + rollout.advantages).all():
             details["note"] = "the rollout holds NaN or infinite rewards, values or advantages"
         summary = "the advantages differ from the reference, and no known mistake reproduces them,"
         if UNEXPLAINED_MISMATCH.code not in self._ledger.sightings:

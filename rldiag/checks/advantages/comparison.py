@@ -111,6 +111,8 @@ class Comparison:
     def looks_standardised(self) -> bool:
         """Whether the advantages were centred, or scaled to unit spread, after they were computed."""
         stored = self.stored
+        if self.rollout.standardised:
+            return True
         if stored.size < 2 + 2 * SPARE_ROWS or not np.isfinite(stored).all() or not stored.std():
             return False
         unit_spread = min(abs(stored.std(ddof=ddof) - 1) for ddof in (0, 1)) < 1e-4

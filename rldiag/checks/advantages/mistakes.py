@@ -217,7 +217,12 @@ FAMILIES = [
         ),
     ),
     # Its gamma and lambda are fitted to the data. Only the folded bootstrap may still use the declared gamma.
-    _family(DISCOUNT_MISMATCH, _every_row, "", ("", {})),
+    _family(
+        DISCOUNT_MISMATCH,
+        lambda rollout: _every_row(rollout) & (not rollout.fitted),
+        "gamma and lambda were read from the script's numbers, so there is nothing to set them against",
+        ("", {}),
+    ),
 ]
 
 FAULTS = [*(family.fault for family in FAMILIES), UNEXPLAINED_MISMATCH]

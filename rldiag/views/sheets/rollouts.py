@@ -123,6 +123,8 @@ def _explain(rollout: Rollout, marks: Marks, row: int, env: int) -> list[str]:
     def number(value: float) -> str:
         return f"({brief(value)})" if value < 0 else brief(value)
 
+    if rollout.ending(row, env) == "no step":
+        return [f"Row {row} is no step: the env only reset itself here, or this env has fewer rows than another."]
     at, last = (row, env), row + 1 == len(rollout.rewards)
     reward, value, gamma = number(rollout.rewards[at]), number(rollout.values[at]), brief(rollout.gamma)
     if rollout.terminated[at]:

@@ -55,7 +55,9 @@ def _sheet(steps: Transitions, marks: dict[str, Array], env: int) -> Sheet:
         at = row, env
 
         def target(reward: float, terminal: bool, successor: str) -> str:
-            return brief(reward) + ("" if terminal else f" + {brief(steps.gamma)} × value({successor})")
+            return brief(reward) + (
+                "" if terminal else f" + {'γ' if np.isnan(steps.gamma) else brief(steps.gamma)} × value({successor})"
+            )
 
         true, kept = brief_apart(pick(steps.next_observations, at), pick(stored.next_observations, at))
         how = {"terminated": "ends the task", "truncated": "is cut by a time limit", "": "doesn't end its episode"}

@@ -1,0 +1,245 @@
+"""Find the array that holds a script's advantages or returns, and set it beside what the env did."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import product
+
+import numpy as np
+
+from rldiag.capture.loop.critics import Critic
+from rldiag.capture.loop.frames import Held, Holdings
+from rldiag.capture.loop.layouts import Layout, layout_like, layouts_for
+from rldiag.capture.loop.relations import Grid, Relation, relations
+from rldiag.capture.loop.rows import keys_of, reduced
+from rldiag.capture.loop.tracks import Steps
+from rldiag.checks.advantages.comparison import Comparison
+from rldiag.checks.advantages.search import Explanation, healthy_fit, smallest_fits, try_explanation
+from rldiag.evidence.arrays import Array
+from rldiag.evidence.rollout import Rollout
+from rldiag.returns import shifted
+
+MOST_ARRAYS, MOST_JUDGED = 64, 6
+UNEXPLAINED = 99  # as a count of mistakes
+
+
+@dataclass(eq=False)
+class Candidate:
+    held: Held
+    layout: Layout
+    critic: Critic
+    relation: Relation
+    holds_returns: bool
+    stored: Array  # (T, N) as advantages
+
+    @property
+    def shows_critic(self) -> bool:
+        """Plain returns follow their recursion whichever output is taken for the critic's."""
+        return self.critic.head is not None and not (self.holds_returns and self.relation.gae_lambda == 1)
+
+
+@dataclass
+class Identified:
+    candidate: Candidate
+    rollout: Rollout
+    mistakes: int
+    guessed_values: bool
+    own_rewards: Held | None = None
+
+
+def candidates(
+    holdings: Holdings, steps: Steps, groups: list[Array], critics: list[Critic], width: int, known: list[float]
+) -> list[Candidate]:
+    fractions = list(dict.fromkeys([*known, *sorted(holdings.fractions, key=lambda one: (one != round(one, 4), -one))]))
+    acted_on = keys_of(steps.acted_on)
+
+    @cache
+    def layouts(size: int) -> list[Layout]:
+        usual = list(layouts_for(size, steps, groups))
+        like = (one for one in holdings.arrays if one.size == size * width and size <= len(steps))
+        orders = (layout_like(keys_of(reduced(one.numbers.reshape(size, width))), steps, acted_on) for one in like)
+        new = (one for one in orders if one and not any(np.array_equal(one.rows, other.rows) for other in usual))
+        return [*usual, *([first] if (first := next(new, None)) else [])]
+
+    distinct: dict[bytes, Held] = {}
+    for held in holdings.arrays:
+        if held.size <= 2 * len(steps) and layouts(held.size) and len(np.unique(held.numbers)) > 1:
+            if held.numbers.dtype.kind == "f" and not np.isin(held.numbers, (0, 1)).all():
+                distinct.setdefault(held.numbers.astype(np.float32).tobytes(), held)
+    found = []
+    for held in sorted(distinct.values(), key=lambda one: -min(one.size, len(steps)))[:MOST_ARRAYS]:
+        for layout, critic in product(layouts(held.size), critics):
+            numbers, grid = layout.of_array(held.numbers), _grid(layout, critic)
+            if np.isnan(grid.values[~grid.unreal]).any():
+                continue
+            for holds_returns in (False, True) if grid.has_critic else (True,):
+                stored = numbers - np.nan_to_num(grid.values) * holds_returns
+                for relation in relations(stored, grid, fractions, not (holds_returns and grid.has_critic)):
+                    if relation.proven or layout.whole:
+                        found.append(Candidate(held, layout, critic, relation, holds_returns, stored))
+    return found
+
+
+def _grid(layout: Layout, critic: Critic) -> Grid:
+    steps = layout.steps
+    return Grid(
+        rewards=np.where(layout.padding, np.nan, layout.of_steps(steps.rewards)),
+        values=layout.of_steps(critic.values),
+        ended=layout.of_steps(steps.ended | steps.abandoned),
+        unreal=layout.padding | layout.of_steps(steps.only_reset),
+        has_critic=critic.head is not None,
+        noise=critic.noise,
+    )
+
+
+def identify(found: list[Candidate], holdings: Holdings, known: list[Explanation]) -> Identified | None:
+    """One-step errors are only a stage on the way where a longer sum exists, and a part where the whole does."""
+    for better in (
+        lambda one: one.relation.proven,
+        lambda one: one.relation.gae_lambda > 0,
+        lambda one: len(one.layout.rows) * 2 > max(len(other.layout.rows) for other in found),
+        lambda one: one.shows_critic,
+        lambda one: not one.relation.standardised,
+    ):
+        found = [one for one in found if better(one)] or found
+    found.sort(key=lambda one: (one.critic.head is not None, not one.layout.whole, one.holds_returns))
+    best: dict[float, Identified] = {}  # by lambda
+    for candidate in found[:MOST_JUDGED]:
+        key = candidate.relation.gae_lambda if candidate.relation.proven else -1
+        if key not in best or best[key].mistakes:
+            judged = _judge(candidate, holdings, known)
+            if key not in best or judged.mistakes < best[key].mistakes:
+                best[key] = judged
+    explained = [one for one in best.values() if one.mistakes < UNEXPLAINED]
+    sure = [one for one in best.values() if _can_be_blamed(one)]
+    return max(explained or sure, key=lambda one: one.mistakes, default=None)
+
+
+def _can_be_blamed(one: Identified) -> bool:
+    """Numbers that nothing explains are the script's fault only if every term of them is known to us."""
+    candidate = one.candidate
+    no_value_needed = candidate.critic.head is None and one.rollout.ended[-1].all() and not one.rollout.timed_out.any()
+    known = (candidate.shows_critic and not len(candidate.critic.loose)) or no_value_needed
+    return known and candidate.relation.proven and candidate.layout.whole and not candidate.relation.standardised
+
+
+def _judge(candidate: Candidate, holdings: Holdings, known: list[Explanation]) -> Identified:
+    rollout, guessed = _rollout(candidate)
+    versions = list(_versions(rollout, candidate.layout))
+    for version in versions:
+        if healthy_fit(Comparison(version)):
+            return Identified(candidate, version, 0, guessed)
+    best = Identified(candidate, versions[-1 if len(versions) < 3 else 1], UNEXPLAINED, guessed)
+    for version in versions:
+        comparison = Comparison(version)
+        fits = [fit for one in known if (fit := try_explanation(comparison, one))] or smallest_fits(comparison)
+        if fits and len(fits[0].explanation.mistakes) < best.mistakes:
+            best = Identified(candidate, version, len(fits[0].explanation.mistakes), guessed)
+            known[:] = [fits[0].explanation, *(one for one in known[:3] if one != fits[0].explanation)]
+        if best.mistakes == 1:
+            break
+    if best.mistakes < UNEXPLAINED:
+        return best
+    for held, version in product(holdings.arrays, versions):
+        if held.size == candidate.held.size and (
+            shaped := _with_rewards(version, candidate.layout.of_array(held.numbers))
+        ):
+            return Identified(candidate, shaped, 0, guessed, held)
+    return best
+
+
+def _with_rewards(rollout: Rollout, rewards: Array) -> Rollout | None:
+    """Scripts often pay a bonus or a penalty of their own at an ending."""
+    if not np.allclose(*(one[~rollout.ended & np.isfinite(rollout.rewards)] for one in (rewards, rollout.rewards))):
+        return None
+    shaped = replace(rollout, rewards=np.where(np.isnan(rollout.rewards), np.nan, rewards))
+    return shaped if healthy_fit(Comparison(shaped)) else None
+
+
+def _versions(rollout: Rollout, layout: Layout) -> Iterator[Rollout]:
+    """A row that only reset the env may follow the recursion or hold anything. The last row may be taken for cut."""
+    versions = [rollout]
+    if (resets := layout.of_steps(layout.steps.only_reset)).any():
+        rewards = np.where(resets, np.nan, rollout.rewards)
+        versions.append(replace(rollout, rewards=rewards, unreal=resets | layout.padding))
+    yield from versions
+    open_ended = ~rollout.ended[-1] & ~resets[-1]
+    unvalued = np.isclose(rollout.advantages[-1], rollout.rewards[-1] - rollout.values[-1], rtol=1e-5, atol=1e-6)
+    if open_ended.any() and unvalued[open_ended].all():
+        truncated = np.concatenate([rollout.truncated[:-1], [rollout.truncated[-1] | open_ended]])
+        yield replace(versions[-1], truncated=truncated)
+
+
+def _rollout(candidate: Candidate) -> tuple[Rollout, bool]:
+    """And whether it needed a stand-in for a value that matters."""
+    layout, critic, relation = candidate.layout, candidate.critic, candidate.relation
+    steps, grid = layout.steps, _grid(layout, critic)
+    terminated, truncated = layout.of_steps(steps.terminated), layout.of_steps(steps.truncated)
+    truncated[:-1] |= layout.of_steps(steps.abandoned)[:-1]
+    # The row above a column's first tells whether that one begins an episode.
+    terminated |= layout.padding & shifted(layout.of_steps(steps.first), 1, False)
+    ended, rewards = terminated | truncated, grid.rewards * relation.reward_scale
+    values, after = np.nan_to_num(grid.values), layout.of_steps(critic.following)[-1]
+    edges = ended.copy()
+    edges[-1] = True
+    next_values = np.where(edges, layout.of_steps(critic.successors), shifted(values, 1, 0.0))
+    # A script that changes its observations values some that we can't place. One of those may fit.
+    implied = (candidate.stored - rewards + values) / relation.gamma
+    others = (shifted(values, 1, np.nan), values)
+    tolerance = 8 * (critic.noise + 2e-7 * np.nan_to_num(np.abs(candidate.stored) + np.abs(rewards) + np.abs(values)))
+    for place in map(tuple, np.argwhere(np.isnan(next_values))) if len(critic.loose) else ():
+        nearest = critic.loose[np.abs(critic.loose - implied[place]).argmin()]
+        is_new = not any(abs(nearest - one[place]) <= critic.noise for one in others)
+        if abs(nearest - implied[place]) <= tolerance[place] and is_new:
+            next_values[place] = nearest
+    unknown = np.isnan(next_values)
+    next_values[unknown] = (values + values.std() + 0.05 * np.abs(values).max() + 1e-3)[unknown]
+    rollout = Rollout(
+        rewards=rewards,
+        terminated=terminated,
+        truncated=truncated,
+        values=values,
+        next_values=next_values,
+        advantages=candidate.stored,
+        gamma=relation.gamma,
+        gae_lambda=relation.gae_lambda,
+        values_after=np.where(ended[-1], after, next_values[-1]),
+        integer_rewards=np.zeros_like(ended),
+        critic_noise=critic.noise,
+        unreal=layout.padding if layout.padding.any() else None,
+        fitted=True,
+        standardised=relation.standardised,
+    )
+    return rollout, bool((unknown & ~terminated & ~grid.unreal).any())
+
+
+def description(one: Identified, holdings: Holdings, width: int) -> str:
+    candidate, layout = one.candidate, one.candidate.layout
+    relation, steps = candidate.relation, candidate.layout.steps[layout.rows]
+    role = "standardised " * relation.standardised + ("returns" if candidate.holds_returns else "advantages")
+    lambda_text = f" and lambda {relation.gae_lambda:.6g}" if candidate.critic.head else ""
+    taken = [f"`{candidate.held.name}` for the {role}, with gamma {relation.gamma:.6g}{lambda_text}"]
+    if candidate.critic.head:
+        taken.append(f"the output of a {type(candidate.critic.head[0]).__name__} module for the critic's values")
+    if relation.reward_scale != 1:
+        taken.append(f"the rewards to be scaled by {relation.reward_scale:.6g}")
+    if one.own_rewards:
+        taken.append(f"`{one.own_rewards.name}` for the rewards, which the script changes at endings")
+    roles = {
+        "the observations": steps.acted_on if steps.acted_on.shape[1] == width else np.empty(0),
+        "the actions": steps.actions,
+        "the rewards": steps.rewards,
+        "the values": candidate.critic.values[layout.rows],
+        "the flags of either ending": steps.ended,
+        "the terminated flags": steps.terminated,
+        "the flags of the row after an ending": layout.steps.only_reset[layout.rows]
+        | (steps.first & ~steps.only_reset.any()),
+    }
+    named: set[str] = set()
+    for role, truth in roles.items():
+        alike = (held for held in holdings.arrays if held.size == truth.size and truth.any())
+        name = next((held.name for held in alike if np.allclose(held.numbers, truth.ravel(), atol=1e-5)), None)
+        if name is not None and name not in named:
+            named.add(name)
+            taken.append(f"`{name}` for {role}")
+    return f"By their content, rldiag took {'; '.join(taken)}"

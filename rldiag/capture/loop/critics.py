@@ -1,0 +1,99 @@
+"""Each network output that could be a critic's, as values of the steps since the last update."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from rldiag.capture.loop.networks import Batch, NetworkTap, Output
+from rldiag.capture.loop.rows import keys_of
+from rldiag.capture.loop.tracks import Steps
+from rldiag.evidence.arrays import Array
+
+MOST_HEADS = 6
+# Two batch sizes round a small network's output differently by about a tenth of this.
+LEAST_NOISE = 1e-6
+LARGEST_NOISE = 2e-3  # of the values' size; more than this is memory or dropout
+
+
+@dataclass(eq=False)
+class Critic:
+    """Arrays are (R,) like the steps, and NaN where the value isn't known."""
+
+    head: tuple[Any, int] | None  # None stands for having no critic
+    values: Array
+    successors: Array
+    following: Array
+    noise: float = 0.0
+    loose: Array = field(default_factory=lambda: np.empty(0))  # what it said of inputs that we can't place
+    batch: Batch | None = None
+
+    def ask_about_the_rest(self, steps: Steps, whole: dict[int, Array], networks: NetworkTap) -> None:
+        """The script may never have valued a final observation. A known one proves that we ask as it would."""
+        keys = keys_of(steps.successors).tolist()
+        askable = np.array([key in whole for key in keys])
+        wanted = np.flatnonzero(askable & np.isnan(self.successors))
+        if self.head is None or self.batch is None or not len(wanted):
+            return
+        if steps.acted_on.shape[1] == len(whole[keys[wanted[0]]]):
+            known = int(np.isfinite(self.values).argmax())
+            probe, expected = steps.acted_on[known], self.values[known]
+        elif (valued := np.flatnonzero(askable & np.isfinite(self.successors))).size:
+            probe, expected = whole[keys[valued[0]]], self.successors[valued[0]]
+        else:
+            return
+        said = networks.ask(self.head, self.batch, np.stack([probe, *(whole[keys[row]] for row in wanted)]))
+        if said is not None and abs(said[0] - expected) <= self.noise + 1e-5 * abs(expected):
+            self.successors[wanted] = said[1:]
+
+
+def critics(steps: Steps, outputs: list[Output]) -> Iterator[Critic]:
+    by_head: dict[tuple[Any, int, int], list[Output]] = defaultdict(list)
+    for output in outputs:
+        if output.values is not None:
+            by_head[*output.head, output.version].append(output)
+    keys = [keys_of(part) for part in (steps.acted_on, steps.successors, steps.following)]
+    found: list[Critic] = []
+    for said in sorted(by_head.values(), key=lambda some: -sum(one.rows for one in some))[: 4 * MOST_HEADS]:
+        critic = _critic(steps, keys, said)
+        enough = np.isfinite(critic.values).sum() >= min(len(steps) / 2, 8)
+        if enough and not any(np.array_equal(critic.values, other.values, equal_nan=True) for other in found):
+            found.append(critic)
+    yield from found[:MOST_HEADS]
+    yield Critic(None, *np.zeros((3, len(steps))))
+
+
+def _critic(steps: Steps, keys: list[Array], said: list[Output]) -> Critic:
+    numbers = [one.values.double().cpu().numpy() for one in said if one.values is not None]
+    starts = np.flatnonzero(np.diff(steps.clock, prepend=-1))
+    by_clock = {int(steps.clock[a]): slice(a, b) for a, b in zip(starts, [*starts[1:], len(steps)], strict=True)}
+    values, table, gaps, loose = np.full(len(steps), np.nan), {}, [0.0], []
+    for output, row in zip(said, numbers, strict=True):
+        # The last call before a step is the one that acted, even if the script changed the observation for it.
+        acting = by_clock.get(output.clock + 1)
+        fits = acting is not None and len(values[acting]) == len(row)
+        if fits and (output.batch is None or np.array_equal(output.batch.keys, keys[0][acting])):
+            values[acting] = row
+        if output.batch is None:
+            loose.append(row)
+            continue
+        for key, value in zip(output.batch.keys.tolist(), row.tolist(), strict=True):
+            gaps.append(abs(table.setdefault(key, value) - value))
+    for key, value in zip(keys[0].tolist(), values.tolist(), strict=True):
+        if value == value:
+            gaps.append(abs(table.setdefault(key, value) - value))
+    noise = float(np.nanmax(gaps))
+    if noise > LARGEST_NOISE * np.abs(np.concatenate(numbers)).max():
+        table, loose, noise = {}, numbers, 0.0
+    looked_up = [np.array([table.get(key, np.nan) for key in part.tolist()]) for part in keys]
+    return Critic(
+        head=said[0].head,
+        values=np.where(np.isnan(values), looked_up[0], values),
+        successors=looked_up[1],
+        following=looked_up[2],
+        noise=4 * noise + LEAST_NOISE,
+        loose=np.concatenate(loose) if loose else np.empty(0),
+        batch=next((one.batch for one in said if one.batch), None) if table else None,
+    )

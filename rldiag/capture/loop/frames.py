@@ -1,0 +1,161 @@
+"""The arrays and numbers that the running frames hold, found by a bounded search."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain, islice
+from numbers import Real
+from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from rldiag.capture.arrays import to_numpy
+from rldiag.evidence.arrays import Array
+
+MOST_OBJECTS, DEEPEST, MOST_FIELDS = 5000, 5, 256
+MOST_ITEMS = 2**15  # of a list: its newest
+MOST_NUMBERS = 2**24  # in an array made from a list
+SHORT = 16  # a list of no more may also be a bundle of unrelated things
+NOT_THE_SCRIPTS = ("torch", "rldiag", "_pytest", "pluggy")
+OPAQUE = (str, bytes, type, ModuleType, gym.Env, gym.vector.VectorEnv, gym.Space, torch.optim.Optimizer)
+NUMERIC = (Real, np.bool_, np.ndarray, torch.Tensor)
+
+
+@dataclass(eq=False)
+class Held:
+    """An array, a tensor, or a list of either or of numbers. Its rows lie along the first axis."""
+
+    name: str
+    source: Any
+
+    @cached_property
+    def size(self) -> int:
+        if isinstance(self.source, list):
+            return sum(item.numel() if torch.is_tensor(item) else np.size(item) for item in self.source)
+        return self.source.numel() if torch.is_tensor(self.source) else self.source.size
+
+    @cached_property
+    def numbers(self) -> Array:
+        """(size,)"""
+        if not isinstance(self.source, list):
+            return to_numpy(self.source).ravel()
+        if not isinstance(self.source[0], np.ndarray | torch.Tensor) and self.size == len(self.source):
+            return np.array([float(item) for item in self.source])
+        return np.concatenate([to_numpy(item).ravel() for item in self.source])
+
+
+@dataclass
+class Holdings:
+    arrays: list[Held] = field(default_factory=list)  # the nearest first
+    fractions: dict[float, None] = field(default_factory=dict)  # each number that could be a gamma or a lambda
+
+
+def search(frame: FrameType | None) -> Holdings:
+    found, seen = Holdings(), set()
+    waiting = deque((name, value, 0) for name, value in _variables(frame))
+    kept = []  # An id stands for its object only while that lives.
+    while waiting and len(seen) < MOST_OBJECTS:
+        name, value, depth = waiting.popleft()
+        if isinstance(value, float | np.floating) and 0 < value <= 1:
+            found.fractions[float(value)] = None
+        if id(value) in seen or isinstance(value, (*OPAQUE, Real, torch.nn.Parameter)) or value is None:
+            continue
+        seen.add(id(value))
+        kept.append(value)
+        if _is_array(value):
+            found.arrays += [Held(name, value)] if value.ndim and len(value) else []
+        elif depth < DEEPEST:
+            if isinstance(value, list | tuple | deque) and value and (items := _numeric_items(value)):
+                found.arrays.append(Held(name, items))
+            waiting.extend((name + step, part, depth + 1) for step, part in islice(_parts(value), MOST_FIELDS))
+    return found
+
+
+def _variables(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
+    """A global counts only if running code names it: a notebook also holds the arrays of earlier runs."""
+    while frame is not None:
+        code, top = frame.f_code, frame.f_locals is frame.f_globals
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in NOT_THE_SCRIPTS:
+            yield from () if top else list(frame.f_locals.items())
+            yield from ((name, frame.f_globals[name]) for name in code.co_names if name in frame.f_globals)
+            yield "", code
+        frame = None if top else frame.f_back
+
+
+def _is_array(value: Any) -> bool:
+    if isinstance(value, torch.Tensor):
+        return value.layout == torch.strided and not (value.is_complex() or value.is_meta)
+    return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
+
+
+def _newest(items: Any) -> list[Any]:
+    return list(islice(reversed(items), MOST_ITEMS))[::-1]
+
+
+def _numeric_items(items: Any) -> list[Any] | None:
+    """A list of episodes' lists counts as one list."""
+    newest = _newest(items)
+    if all(isinstance(item, list) for item in newest):
+        newest = list(islice(chain.from_iterable(newest), 8 * MOST_ITEMS))
+    if not newest or not all(isinstance(item, Real | np.bool_) or _is_array(item) for item in newest):
+        return None
+    return newest if Held("", newest[:1]).size * len(newest) <= MOST_NUMBERS else None
+
+
+def _fields(value: Any) -> Mapping[str, Any]:
+    """By the text that reaches each: ".reward", "['reward']", "[2]"."""
+    if isinstance(value, dict):
+        return {f"[{key!r}]": part for key, part in islice(value.items(), MOST_FIELDS)}
+    if isinstance(value, tuple) and hasattr(type(value), "_fields"):
+        return {f".{name}": part for name, part in zip(value._fields, value, strict=True)}  # type: ignore[attr-defined]
+    if isinstance(value, list | tuple | deque):
+        return {f"[{place}]": part for place, part in enumerate(value)} if len(value) <= SHORT else {}
+    if isinstance(value, np.ndarray):
+        return {f"[{name!r}]": value[name] for name in value.dtype.names or ()}
+    if isinstance(value, (*OPAQUE, *NUMERIC)) or value is None:
+        return {}
+    # Never through getattr, which would run the script's own properties.
+    slots = (
+        one for cls in type(value).__mro__ for one in vars(cls).values() if type(one).__name__ == "member_descriptor"
+    )
+    held = dict(vars(value)) if type(value).__dictoffset__ else {}
+    for slot in slots:
+        try:
+            held[slot.__name__] = slot.__get__(value)
+        except AttributeError:
+            continue
+    internal = vars(_BARE_MODULE) if isinstance(value, torch.nn.Module) else ()
+    return {f".{name}": part for name, part in held.items() if name not in internal or name in ("_modules", "_buffers")}
+
+
+_BARE_MODULE = torch.nn.Module()
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, MethodType):
+        value = value.__func__
+    if isinstance(value, FunctionType):
+        yield from (
+            ("", one) for one in (value.__code__, *(value.__defaults__ or ())) if isinstance(one, CodeType | float)
+        )
+    elif isinstance(value, CodeType):
+        yield from (("", one) for one in value.co_consts if isinstance(one, CodeType | float))
+    else:
+        if isinstance(value, list | tuple | deque) or (isinstance(value, np.ndarray) and value.dtype == object):
+            yield from _columns(value)
+        yield from _fields(value).items()
+
+
+def _columns(records: Sequence[Any] | Array) -> Iterator[tuple[str, Any]]:
+    """A list of records, as a list for each field."""
+    first = next(iter(records)) if getattr(records, "ndim", 1) == 1 and len(records) > 1 else None
+    if first is None or isinstance(first, NUMERIC) or not (names := list(_fields(first))):
+        return
+    rows = [_fields(record) for record in _newest([one for one in records if one is not None])]
+    for name in names:
+        if all(name in row for row in rows):
+            yield f"[:]{name}", [row[name] for row in rows]

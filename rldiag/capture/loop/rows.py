@@ -1,0 +1,31 @@
+"""Observations as rows of numbers, and keys by which equal rows are found wherever a script puts them."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from rldiag.capture.arrays import to_numpy
+from rldiag.evidence.arrays import Array
+
+MOST_NUMBERS = 512  # of a row; a wider one is sampled at even intervals
+_WEIGHTS = np.random.default_rng(0).integers(2**63, size=MOST_NUMBERS, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
+
+
+def flat(value: Any, rows: int) -> Array:
+    """(rows, D) float32, a copy. The parts of a Dict or Tuple follow each other."""
+    if isinstance(value, Mapping | tuple):
+        parts = value.values() if isinstance(value, Mapping) else value
+        return np.hstack([flat(part, rows) for part in parts])
+    return np.array(to_numpy(value), dtype=np.float32).reshape(rows, -1)
+
+
+def reduced(rows: Any) -> Any:
+    """(B, at most MOST_NUMBERS) of a (B, D) array or tensor."""
+    return rows[:, :: -(-rows.shape[1] // MOST_NUMBERS)]
+
+
+def keys_of(rows: Array) -> Array:
+    """(B,) for (B, d) reduced rows. The arithmetic is on integers, so the batch's size can't change a key."""
+    bits = (rows.astype(np.float32) + np.float32(0)).view(np.uint32).astype(np.uint64)
+    return ((bits ^ (bits << np.uint64(29))) * _WEIGHTS[: rows.shape[1]]).sum(axis=1)

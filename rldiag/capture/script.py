@@ -1,0 +1,49 @@
+"""Run a script as `python` would, and watch it."""
+
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from rldiag.capture import program
+from rldiag.capture.loop.tap import Enough
+from rldiag.findings import counted
+from rldiag.recording import Recording
+
+INTERRUPTED = 130
+
+
+def run(path: Path, arguments: Sequence[str], most_updates: int | None) -> tuple[Recording, int]:
+    """What was seen, and the status that the script would have left."""
+    recording, status = Recording(), 0
+    sys.argv = [str(path), *arguments]
+    sys.path[0] = str(path.resolve().parent)
+    process = os.getpid()
+    try:
+        with program.watching(recording, most_updates):
+            runpy.run_path(str(path), run_name="__main__")
+    except Enough:
+        recording.ledger.remark(f"The script was stopped after {counted(most_updates or 0, 'updates')}")
+    except KeyboardInterrupt:
+        status = INTERRUPTED
+        recording.ledger.remark("The script was interrupted")
+    except SystemExit as stop:
+        if os.getpid() != process:
+            raise
+        status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
+        if isinstance(stop.code, str):
+            print(stop.code, file=sys.stderr)
+    except Exception as error:
+        status = 1
+        _print_own_traceback(error)
+        recording.ledger.remark(f"The script crashed with {type(error).__name__}; its traceback is above")
+    return recording, status
+
+
+def _print_own_traceback(error: Exception) -> None:
+    ours = (str(Path(__file__).parent), runpy.run_path.__code__.co_filename)
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
+    print("".join(report.format()), end="", file=sys.stderr)

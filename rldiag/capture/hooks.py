@@ -110,7 +110,7 @@ class Hooks:
 
 
 def _subclass_made(base: Any, cls: type, **options: Any) -> None:
-    super(base, cls).__init_subclass__(**options)  # type: ignore[arg-type]
+    super(base, cls).__init_subclass__(**options)
     for hooks in _open:
         for family, name, around, when in hooks._awaited:
             if family is base:

@@ -43,6 +43,7 @@ FAULTS = [
     ACTION_MISMATCH,
 ]
 CUT_OFF = "a cut-off episode is sampled as finished, with no bootstrap,"
+RESET_STORED = "the stored successor is the next episode's first observation"
 PROOF = "replaying this mistake reproduces what sampling gives"
 
 
@@ -94,9 +95,13 @@ def _examine_in_part(steps: Transitions, wrong: dict[str, Array], cells: Cells) 
     elif "next observation" in steps.unread:
         cells.ledger.skip([RESET_OBS_AS_NEXT_OBS], "no column of the memory was recognised as the next observations")
     else:
-        # With no bootstrap to read it, a script may keep anything as a terminal row's successor.
-        reset = ~rows_differ(steps.returned, steps.stored.next_observations, axes=2)
-        _examine_successors(steps, wrong["next observation"] & (reset | ~steps.stored.terminal), cells)
+        # With no bootstrap to read it, a script may keep anything as a termination's successor.
+        truth, kept = steps.next_observations, steps.stored.next_observations
+        telling = steps.timed_out & rows_differ(truth, steps.returned, axes=2)
+        reset, fault = telling & ~rows_differ(steps.returned, kept, axes=2), mistakes.RESET_OBS_AS_NEXT_OBS
+        cells.ledger.skip([fault], "no episode reached a time limit, and only there is a final observation read")
+        cells.ledger.examined(fault, np.count_nonzero(telling))
+        cells.enter(fault, RESET_STORED, reset, truth, kept)
     if "terminal" in steps.unread:
         reason = "no column of the memory was recognised as its terminal flags"
         return cells.ledger.skip([TRUNCATION_AS_TERMINATION], reason)
@@ -144,8 +149,7 @@ def _examine_successors(steps: Transitions, wrong: Array, cells: Cells) -> None:
         wrong = wrong & ~clipped
     if wrong.any():
         reset = wrong & steps.ended & ~rows_differ(steps.returned, stored, axes=2)
-        summary = "the stored successor is the next episode's first observation"
-        cells.enter(RESET_OBS_AS_NEXT_OBS, summary, reset, truth, stored)
+        cells.enter(RESET_OBS_AS_NEXT_OBS, RESET_STORED, reset, truth, stored)
         observations.examine_rows(cells, wrong & ~reset, truth, stored, None, "next observation")
 
 

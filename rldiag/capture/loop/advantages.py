@@ -15,7 +15,7 @@ from rldiag.capture.loop.rows import keys_of, reduced
 from rldiag.capture.loop.tracks import Steps
 from rldiag.checks.advantages.comparison import Comparison
 from rldiag.checks.advantages.search import Explanation, healthy_fit, smallest_fits, try_explanation
-from rldiag.evidence.arrays import Array
+from rldiag.evidence.arrays import FLOAT32_EPS, Array
 from rldiag.evidence.rollout import Rollout
 from rldiag.returns import shifted
 
@@ -35,7 +35,8 @@ class Candidate:
     @property
     def shows_critic(self) -> bool:
         """Plain returns follow their recursion whichever output is taken for the critic's."""
-        return self.critic.head is not None and not (self.holds_returns and self.relation.gae_lambda == 1)
+        is_plain = self.relation.gae_lambda == 1 and (self.holds_returns or self.relation.standardised)
+        return self.critic.head is not None and not is_plain
 
 
 @dataclass
@@ -63,14 +64,13 @@ def candidates(
 
     distinct: dict[bytes, Held] = {}
     for held in holdings.arrays:
-        if held.size <= 2 * len(steps) and layouts(held.size) and len(np.unique(held.numbers)) > 1:
-            if held.numbers.dtype.kind == "f" and not np.isin(held.numbers, (0, 1)).all():
-                distinct.setdefault(held.numbers.astype(np.float32).tobytes(), held)
+        if held.size <= 2 * len(steps) and layouts(held.size) and _varies(held.numbers):
+            distinct.setdefault(held.numbers.astype(np.float32).tobytes(), held)
     found = []
     for held in sorted(distinct.values(), key=lambda one: -min(one.size, len(steps)))[:MOST_ARRAYS]:
         for layout, critic in product(layouts(held.size), critics):
             numbers, grid = layout.of_array(held.numbers), _grid(layout, critic)
-            if np.isnan(grid.values[~grid.unreal]).any():
+            if np.isnan(grid.values[~grid.unreal]).any() or _agree_in_mid_episode(numbers, grid.rewards, grid.ended):
                 continue
             for holds_returns in (False, True) if grid.has_critic else (True,):
                 stored = numbers - np.nan_to_num(grid.values) * holds_returns
@@ -78,6 +78,16 @@ def candidates(
                     if relation.proven or layout.whole:
                         found.append(Candidate(held, layout, critic, relation, holds_returns, stored))
     return found
+
+
+def _varies(numbers: Array) -> bool:
+    """As flags, counts and constants don't."""
+    return numbers.dtype.kind == "f" and len(np.unique(numbers)) > 1 and not np.isin(numbers, (0, 1)).all()
+
+
+def _agree_in_mid_episode(numbers: Array, rewards: Array, ended: Array) -> bool:
+    inner = ~ended & np.isfinite(rewards)
+    return bool(inner.any()) and np.allclose(numbers[inner], rewards[inner], rtol=2 * FLOAT32_EPS, atol=0)
 
 
 def _grid(layout: Layout, critic: Critic) -> Grid:
@@ -94,10 +104,11 @@ def _grid(layout: Layout, critic: Critic) -> Grid:
 
 def identify(found: list[Candidate], holdings: Holdings, known: list[Explanation]) -> Identified | None:
     """One-step errors are only a stage on the way where a longer sum exists, and a part where the whole does."""
+    longest = max(len(one.layout.rows) for one in found)
     for better in (
         lambda one: one.relation.proven,
         lambda one: one.relation.gae_lambda > 0,
-        lambda one: len(one.layout.rows) * 2 > max(len(other.layout.rows) for other in found),
+        lambda one: len(one.layout.rows) * 2 > longest,
         lambda one: one.shows_critic,
         lambda one: not one.relation.standardised,
     ):
@@ -119,6 +130,8 @@ def _can_be_blamed(one: Identified) -> bool:
     """Numbers that nothing explains are the script's fault only if every term of them is known to us."""
     candidate = one.candidate
     no_value_needed = candidate.critic.head is None and one.rollout.ended[-1].all() and not one.rollout.timed_out.any()
+    if candidate.relation.reward_scale != round(candidate.relation.reward_scale, 3):
+        return False
     known = (candidate.shows_critic and not len(candidate.critic.loose)) or no_value_needed
     return known and candidate.relation.proven and candidate.layout.whole and not candidate.relation.standardised
 
@@ -129,31 +142,46 @@ def _judge(candidate: Candidate, holdings: Holdings, known: list[Explanation]) -
     for version in versions:
         if healthy_fit(Comparison(version)):
             return Identified(candidate, version, 0, guessed)
-    best = Identified(candidate, versions[-1 if len(versions) < 3 else 1], UNEXPLAINED, guessed)
+    # Scripts often pay a bonus or a penalty of their own at an ending. Unlike a bootstrap, it is a round number.
+    own = list(_own_rewards(candidate, rollout, holdings))
+    chosen = next((held for held, rewards in own if _is_round_change(rollout.rewards, rewards)), None)
+    if chosen is not None:
+        versions = [_paying(version, candidate.layout.of_array(chosen.numbers)) for version in versions]
+        if healthy := next((version for version in versions if healthy_fit(Comparison(version))), None):
+            return Identified(candidate, healthy, 0, guessed, chosen)
+    best = Identified(candidate, versions[-1 if len(versions) < 3 else 1], UNEXPLAINED, guessed, chosen)
     for version in versions:
         comparison = Comparison(version)
         fits = [fit for one in known if (fit := try_explanation(comparison, one))] or smallest_fits(comparison)
         if fits and len(fits[0].explanation.mistakes) < best.mistakes:
-            best = Identified(candidate, version, len(fits[0].explanation.mistakes), guessed)
+            best = Identified(candidate, version, len(fits[0].explanation.mistakes), guessed, chosen)
             known[:] = [fits[0].explanation, *(one for one in known[:3] if one != fits[0].explanation)]
         if best.mistakes == 1:
             break
-    if best.mistakes < UNEXPLAINED:
-        return best
-    for held, version in product(holdings.arrays, versions):
-        if held.size == candidate.held.size and (
-            shaped := _with_rewards(version, candidate.layout.of_array(held.numbers))
-        ):
-            return Identified(candidate, shaped, 0, guessed, held)
+    for (held, rewards), version in product(own, versions) if best.mistakes == UNEXPLAINED else ():
+        if healthy_fit(Comparison(paying := _paying(version, rewards))):
+            return Identified(candidate, paying, 0, guessed, held)
     return best
 
 
-def _with_rewards(rollout: Rollout, rewards: Array) -> Rollout | None:
-    """Scripts often pay a bonus or a penalty of their own at an ending."""
-    if not np.allclose(*(one[~rollout.ended & np.isfinite(rollout.rewards)] for one in (rewards, rollout.rewards))):
-        return None
-    shaped = replace(rollout, rewards=np.where(np.isnan(rollout.rewards), np.nan, rewards))
-    return shaped if healthy_fit(Comparison(shaped)) else None
+def _own_rewards(candidate: Candidate, rollout: Rollout, holdings: Holdings) -> Iterator[tuple[Held, Array]]:
+    for held in holdings.arrays:
+        if held.size == candidate.held.size:
+            rewards = candidate.layout.of_array(held.numbers)
+            if _agree_in_mid_episode(rewards, rollout.rewards, rollout.ended):
+                yield held, rewards
+
+
+def _is_round_change(paid: Array, own: Array) -> bool:
+    changed = np.abs(own - paid) > 1e-6 * np.abs(paid)
+    options = (own[changed], (own - paid)[changed])
+    is_round = any(np.allclose(one, one.round(2), rtol=0, atol=2e-6) for one in options)
+    # float32 makes every large number look round.
+    return bool(changed.any()) and is_round and np.abs(paid[changed]).max() < 1e3
+
+
+def _paying(rollout: Rollout, rewards: Array) -> Rollout:
+    return replace(rollout, rewards=np.where(np.isnan(rollout.rewards), np.nan, rewards))
 
 
 def _versions(rollout: Rollout, layout: Layout) -> Iterator[Rollout]:
@@ -211,35 +239,3 @@ def _rollout(candidate: Candidate) -> tuple[Rollout, bool]:
         standardised=relation.standardised,
     )
     return rollout, bool((unknown & ~terminated & ~grid.unreal).any())
-
-
-def description(one: Identified, holdings: Holdings, width: int) -> str:
-    candidate, layout = one.candidate, one.candidate.layout
-    relation, steps = candidate.relation, candidate.layout.steps[layout.rows]
-    role = "standardised " * relation.standardised + ("returns" if candidate.holds_returns else "advantages")
-    lambda_text = f" and lambda {relation.gae_lambda:.6g}" if candidate.critic.head else ""
-    taken = [f"`{candidate.held.name}` for the {role}, with gamma {relation.gamma:.6g}{lambda_text}"]
-    if candidate.critic.head:
-        taken.append(f"the output of a {type(candidate.critic.head[0]).__name__} module for the critic's values")
-    if relation.reward_scale != 1:
-        taken.append(f"the rewards to be scaled by {relation.reward_scale:.6g}")
-    if one.own_rewards:
-        taken.append(f"`{one.own_rewards.name}` for the rewards, which the script changes at endings")
-    roles = {
-        "the observations": steps.acted_on if steps.acted_on.shape[1] == width else np.empty(0),
-        "the actions": steps.actions,
-        "the rewards": steps.rewards,
-        "the values": candidate.critic.values[layout.rows],
-        "the flags of either ending": steps.ended,
-        "the terminated flags": steps.terminated,
-        "the flags of the row after an ending": layout.steps.only_reset[layout.rows]
-        | (steps.first & ~steps.only_reset.any()),
-    }
-    named: set[str] = set()
-    for role, truth in roles.items():
-        alike = (held for held in holdings.arrays if held.size == truth.size and truth.any())
-        name = next((held.name for held in alike if np.allclose(held.numbers, truth.ravel(), atol=1e-5)), None)
-        if name is not None and name not in named:
-            named.add(name)
-            taken.append(f"`{name}` for {role}")
-    return f"By their content, rldiag took {'; '.join(taken)}"

@@ -6,7 +6,7 @@ from types import FrameType
 
 import numpy as np
 
-from rldiag.capture.loop import advantages, frames, memory, reset_rows
+from rldiag.capture.loop import advantages, frames, memory, naming, reset_rows
 from rldiag.capture.loop.critics import critics
 from rldiag.capture.loop.networks import NetworkTap, Output
 from rldiag.capture.loop.rows import keys_of
@@ -33,7 +33,7 @@ class Audit:
         self.saw_time_limit = False
         self._since = 0  # the clock at the update before this one
         self._window: Steps | None = None
-        self._identified = False
+        self._identified = self._named_with_an_ending = False
         self._fractions: list[float] = []
         self._explanations: list[Explanation] = []
         self._pieces = 0
@@ -78,8 +78,12 @@ class Audit:
             self._enter_resets(self._memory.steps, outputs, one_rollout=False)
         elif window is not None:
             self._enter_resets(window, outputs, one_rollout=self._identified or len(window) >= 32)
-            self._failures += bool(self._rollouts) and not self._identified
+            if self._rollouts and not self._identified:
+                self._failures += 1
+                self._ledger.remark("At some updates no array was recognised, and those steps aren't counted")
+        # What the networks said after the last optimiser step belongs to the next rollout.
         self._networks.outputs.clear()
+        self._networks.outputs.extend(one for one in outputs if one.version == self._networks.version)
         self._since, self._window = clock, None
         for track in self._tracks:
             track.whole.clear()
@@ -106,8 +110,9 @@ class Audit:
             critic.ask_about_the_rest(steps, whole, self._networks)
         if not found or (one := advantages.identify(found, holdings, self._explanations)) is None:
             return False
-        if not self._pieces:
-            self._ledger.remark(advantages.description(one, holdings, tracks[0].width))
+        if not self._named_with_an_ending:
+            naming.tell(self._ledger, naming.of_rollout(one, holdings, tracks[0].width))
+            self._named_with_an_ending = bool(one.rollout.ended.any())
         if one.guessed_values and one.mistakes:
             self._ledger.remark(GUESSED)
         self._fractions = [one.rollout.gamma, one.rollout.gae_lambda]
@@ -115,6 +120,8 @@ class Audit:
         self._window = steps[np.isin(steps.column, steps.column[one.candidate.layout.rows])]
         self._count(steps[one.candidate.layout.rows])
         self._rollouts += 1
+        # The search that fails is the slow one.
+        self._failures += MOST_FAILURES // 2 * (one.mistakes == advantages.UNEXPLAINED)
         self._pieces += 1
         return True
 
@@ -148,11 +155,9 @@ class Audit:
         for piece in memory.transitions(found, terminal, self._memory_clock, track.reused):
             self._recording.add_transitions(replace(piece, index=self._pieces))
             self._pieces += 1
-        if found.steps.ended.any():
-            self._ledger.remarks[:] = [one for one in self._ledger.remarks if not one.startswith("By their content")]
         if self._memory is None or found.steps.ended.any():
             taken = "; ".join(f"`{name}` for the {role}" for role, name in found.taken.items())
-            self._ledger.remark(f"By their content, rldiag took {taken}, of a replay memory")
+            naming.tell(self._ledger, f"{taken}, of a replay memory")
         newest = int(found.steps.clock[-1])
         recorded = Steps.joined(list(_after(track, self._memory_clock))[::-1] or [found.steps[:0]])
         self._enter_unstored_resets(recorded[recorded.clock <= newest], found)

@@ -69,7 +69,8 @@ def _critic(steps: Steps, keys: list[Array], said: list[Output]) -> Critic:
     numbers = [one.values.double().cpu().numpy() for one in said if one.values is not None]
     starts = np.flatnonzero(np.diff(steps.clock, prepend=-1))
     by_clock = {int(steps.clock[a]): slice(a, b) for a, b in zip(starts, [*starts[1:], len(steps)], strict=True)}
-    values, table, gaps, loose = np.full(len(steps), np.nan), {}, [0.0], []
+    values, gaps, loose = np.full(len(steps), np.nan), [0.0], []
+    table: dict[int, float] = {}
     for output, row in zip(said, numbers, strict=True):
         # The last call before a step is the one that acted, even if the script changed the observation for it.
         acting = by_clock.get(output.clock + 1)

@@ -55,7 +55,8 @@ class Holdings:
 
 
 def search(frame: FrameType | None) -> Holdings:
-    found, seen = Holdings(), set()
+    found = Holdings()
+    seen: set[int] = set()
     waiting = deque((name, value, 0) for name, value in _variables(frame))
     kept = []  # An id stands for its object only while that lives.
     while waiting and len(seen) < MOST_OBJECTS:
@@ -158,4 +159,11 @@ def _columns(records: Sequence[Any] | Array) -> Iterator[tuple[str, Any]]:
     rows = [_fields(record) for record in _newest([one for one in records if one is not None])]
     for name in names:
         if all(name in row for row in rows):
-            yield f"[:]{name}", [row[name] for row in rows]
+            column = [row[name] for row in rows]
+            missing = [item is None for item in column]
+            if any(missing) and _is_array(like := next((item for item in column if item is not None), None)):
+                # None for a successor is a common way to mark a terminal row.
+                yield f"[:]{name} is None", missing
+                blank = np.full(np.shape(like), np.nan)
+                column = [blank if item is None else item for item in column]
+            yield f"[:]{name}", column

@@ -185,7 +185,7 @@ def ends_at_time_limits(holdings: Holdings, keys: Array, steps: Steps) -> str | 
         return None
     rewards, ended, terminated = map(np.array, zip(*(next(iter(by_key[int(keys[row])])) for row in rows), strict=True))
     for held in holdings.arrays if (ended & ~terminated).any() and not ended.all() else ():
-        if held.size == len(keys) and len(np.unique(held.numbers)) > 3:
-            if np.array_equal(np.isclose(held.numbers[rows], rewards, rtol=1e-6, atol=1e-9), ended):
-                return held.name
+        varies = held.size == len(keys) and len(np.unique(held.numbers)) > 3
+        if varies and np.array_equal(np.isclose(held.numbers[rows], rewards, rtol=1e-6, atol=1e-9), ended):
+            return held.name
     return None

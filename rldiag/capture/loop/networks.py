@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -51,6 +51,7 @@ class NetworkTap:
         self.clock = self.version = 0
         self._batch: Batch | None = None
         self._input: Any = None
+        self._inside_entry = False
         self._recent: deque[tuple[torch.Tensor, Batch | None]] = deque(maxlen=RECENT_OUTPUTS)
         self._handles = ExitStack()
 
@@ -77,6 +78,8 @@ class NetworkTap:
                     self._batch = batch
                     return
             if tensor is self._input and self._batch is not None:
+                if not self._inside_entry:
+                    self._batch, self._inside_entry = replace(self._batch, entry=module), True
                 return
             for axis in reversed(range(tensor.ndim + 1)):
                 if (width := tensor.shape[axis:].numel()) in self.widths and tensor.numel():
@@ -84,10 +87,12 @@ class NetworkTap:
                     if not self.known.isdisjoint(keys[[0, -1]].tolist()):
                         row = tensor.shape[axis:] if axis < tensor.ndim or tensor.ndim < 2 else tensor.shape[-1:]
                         self._batch, self._input = Batch(keys, module, tensor.new_empty(row)), tensor
+                        self._inside_entry = True
                     return
 
     def _after(self, module: Any, args: tuple[Any, ...], result: Any) -> None:
         with self._ledger.guarded("recording a network"):
+            self._inside_entry &= self._batch is not None and module is not self._batch.entry
             for place, tensor in enumerate(_tensors(result)):
                 if not (_is_plain(tensor) and tensor.is_floating_point()):
                     continue

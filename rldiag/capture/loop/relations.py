@@ -14,7 +14,7 @@ import numpy as np
 from rldiag.evidence.arrays import FLOAT32_EPS, Array
 from rldiag.returns import shifted
 
-LEAST_GAMMA = 0.3
+LEAST_GAMMA, LEAST_LAMBDA = 0.3, 0.05  # a smaller number in a script is a learning rate or the like
 SPARE_ROWS = 2
 MOST_ROWS = 256
 MOST_FRACTIONS = 16
@@ -78,7 +78,8 @@ def relations(stored: Array, grid: Grid, fractions: Sequence[float], may_be_stan
 def _plain(table: Array, has_critic: bool, fractions: Sequence[float], tolerance: float) -> list[Relation]:
     stored, reward, value, next_value, following = table.T
     gammas = [gamma for gamma in (*fractions, 1.0) if gamma >= LEAST_GAMMA]
-    pairs = dict.fromkeys(product(gammas, (*fractions, 1.0, 0.0) if has_critic else (1.0,)))
+    lambdas = [*(one for one in fractions if one >= LEAST_LAMBDA), 1.0, 0.0] if has_critic else [1.0]
+    pairs = dict.fromkeys(product(gammas, lambdas))
     held = [
         Relation(gamma, gae_lambda, proven=len(table) > SPARE_ROWS)
         for gamma, gae_lambda in pairs
@@ -96,7 +97,9 @@ def _plain(table: Array, has_critic: bool, fractions: Sequence[float], tolerance
         proven = len(table) >= len(columns) + SPARE_ROWS
         if found := _in_range(gamma, trace, fractions, reward_scale=_tidied(scale, ()), proven=proven):
             is_round = all(number == round(number, 3) for number in (found[0].gamma, found[0].gae_lambda))
-            return found if scale > 1e-6 and (proven or (is_round and not scales)) else []
+            # Where every step pays the same, any offset looks like a scale.
+            is_scale = scale > 1e-6 and (np.ptp(reward) > 0 or found[0].reward_scale == round(scale, 3))
+            return found if is_scale and (proven or (is_round and not scales)) else []
     return []
 
 

@@ -27,7 +27,7 @@ def fates(steps: Steps, outputs: list[Output], one_rollout: bool) -> tuple[Array
     for output in outputs:
         assert output.trained is not None
         batch = None if output.batch is None else output.batch.keys
-        acting = np.flatnonzero(steps.clock == output.clock + 1) if output.clock < steps.clock[-1] else []
+        acting = np.flatnonzero(steps.clock == output.clock + 1)
         places = [rows for rows in (acting, *orders) if batch is not None and np.array_equal(keys[rows], batch)]
         if batch is None and len(acting) == output.rows:
             places = [acting]

@@ -47,7 +47,7 @@ class Steps:
 
 
 class Track:
-    def __init__(self, first_column: int, envs: int, is_vector: bool, mode: str) -> None:
+    def __init__(self, first_column: int, envs: int, is_vector: bool, mode: object) -> None:
         self.columns, self.envs = np.arange(first_column, first_column + envs), envs
         self.is_vector, self._resets_in_step = is_vector, mode == "SameStep"
         self.steps: deque[Steps] = deque()
@@ -89,7 +89,9 @@ class Track:
         ended, successors, awaits = terminated | truncated, returned, terminated | truncated
         if ended.any():
             finals = {
-                env: final for env in np.flatnonzero(ended) if (final := self._final(result[-1], env)) is not None
+                env: final
+                for env in np.flatnonzero(ended).tolist()
+                if (final := self._final(result[-1], env)) is not None
             }
             for env, final in finals.items():
                 whole[env], awaits[env] = flat(final, 1)[0], False

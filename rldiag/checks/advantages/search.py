@@ -59,6 +59,8 @@ class Fit:
             cells[self.match.unknown_flag_row] = False
         if mistake.fault is TERMINATION_BOOTSTRAPPED:
             cells &= self.comparison.rollout.terminated
+        if ignored := mistake.changes.get("trace_ignores"):
+            cells &= getattr(self.comparison.rollout, ignored)
         return cells
 
 

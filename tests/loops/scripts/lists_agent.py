@@ -1,0 +1,53 @@
+"""A class with a dict of lists, on one env. It changes each observation before the network sees it."""
+
+import sys
+
+import arenas
+import torch
+from torch import nn
+
+
+class Agent:
+    def __init__(self, env):
+        size = env.observation_space.shape[0]
+        self.policy = nn.Linear(size, env.action_space.n)
+        self.judge = nn.Sequential(nn.Linear(size, 8), nn.Tanh(), nn.Linear(8, 1))
+        self.optimiser = torch.optim.SGD([*self.policy.parameters(), *self.judge.parameters()], 1e-7)
+        self.config, self.notes = {"g": 0.98, "l": 0.92}, {}
+
+    def see(self, observation):
+        return torch.tensor(observation, dtype=torch.float32)
+
+    def worth(self, observation):
+        return self.judge(self.see(observation)).item()
+
+    def note(self, **facts):
+        for name, fact in facts.items():
+            self.notes.setdefault(name, []).append(fact)
+
+    def learn(self):
+        notes, total, gains = self.notes, 0.0, []
+        for t in reversed(range(len(notes["r"]))):
+            total *= self.config["g"] * self.config["l"] * (not notes["end"][t])
+            total += notes["r"][t] + self.config["g"] * notes["next"][t] - notes["v"][t]
+            gains.insert(0, total)
+        states, weights = torch.stack([self.see(one) for one in notes["s"]]), torch.tensor(gains).float()
+        loss = nn.functional.cross_entropy(self.policy(states), torch.tensor(notes["a"]), reduction="none") @ weights
+        loss += (self.judge(states)[:, 0] - weights - torch.tensor(notes["v"])).square().mean()
+        self.optimiser.zero_grad()
+        loss.backward()
+        self.optimiser.step()
+        self.notes = {}
+
+
+torch.manual_seed(4)
+env = arenas.single(sys.argv[1])
+agent, state = Agent(env), env.reset(seed=4)[0]
+for step in range(1, 193):
+    action, value = torch.multinomial(agent.policy(agent.see(state)).softmax(0), 1).item(), agent.worth(state)
+    successor, reward, terminated, truncated, _ = env.step(action)
+    agent.note(s=state, a=action, r=reward, v=value, end=terminated or truncated)
+    state = env.reset()[0] if terminated or truncated else successor
+    agent.note(next=0.0 if terminated else agent.worth(successor))
+    if step % 64 == 0:
+        agent.learn()

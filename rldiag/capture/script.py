@@ -1,11 +1,11 @@
 """Run a script as `python` would, and watch it."""
 
 import os
-import runpy
 import sys
 import traceback
 from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 
 from rldiag.capture import program
 from rldiag.capture.loop.tap import Enough
@@ -20,10 +20,12 @@ def run(path: Path, arguments: Sequence[str], most_updates: int | None) -> tuple
     recording, status = Recording(), 0
     sys.argv = [str(path), *arguments]
     sys.path[0] = str(path.resolve().parent)
-    process = os.getpid()
+    # runpy would leave `__file__` relative or `sys.argv[0]` absolute, and `__main__` gone before atexit.
+    main = sys.modules["__main__"] = ModuleType("__main__")
+    main.__file__, process = str(path.absolute()), os.getpid()
     try:
         with program.watching(recording, most_updates):
-            runpy.run_path(str(path), run_name="__main__")
+            exec(compile(path.read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
     except Enough:
         recording.ledger.remark(f"The script was stopped after {counted(most_updates or 0, 'updates')}")
     except KeyboardInterrupt:
@@ -43,7 +45,7 @@ def run(path: Path, arguments: Sequence[str], most_updates: int | None) -> tuple
 
 
 def _print_own_traceback(error: Exception) -> None:
-    ours = (str(Path(__file__).parent), runpy.run_path.__code__.co_filename)
+    ours = str(Path(__file__).parent)
     report = traceback.TracebackException.from_exception(error)
     report.stack[:] = [frame for frame in report.stack if not frame.filename.startswith(ours)]
     print("".join(report.format()), end="", file=sys.stderr)

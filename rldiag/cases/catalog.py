@@ -1,5 +1,5 @@
 """Every case."""
 
-from rldiag.cases import advantages, conditions, evaluation, metrics, replay, stock
+from rldiag.cases import advantages, conditions, evaluation, loops, metrics, replay, stock
 
-CASES = [*advantages.CASES, *replay.CASES, *stock.CASES, *metrics.CASES, *evaluation.CASES, *conditions.CASES]
+CASES = [one for family in (advantages, replay, stock, metrics, evaluation, conditions, loops) for one in family.CASES]

@@ -13,7 +13,7 @@ SCRIPTS = Path(__file__).parent / "scripts"
 HAS_MODES = hasattr(gym.vector, "AutoresetMode")
 CUT, RESET_ROW, RESET_OBS = "truncation-as-termination", "autoreset-step-stored", "reset-obs-as-next-obs"
 MODES = ["SAME_STEP", "NEXT_STEP", "DISABLED"]
-WORLDS = ["pole", "scripted", "lake", "normalised", "huge"]
+WORLDS = ["pole", "scripted", "lake", "normalised", "large"]
 
 # script and its mode: {codes: (old, new, ...)}. A code after "/" only tells two edits apart.
 EDITS = {
@@ -124,6 +124,16 @@ def test_other_vector_envs(audit, command, world):
     assert audit(command, world, *EDITS[command][RESET_ROW]).codes == {RESET_ROW}
 
 
+@pytest.mark.parametrize("world", ["tiny", "huge"])
+@pytest.mark.parametrize("command", ["tensors_ppo", "masked_a2c", "lists_agent"])
+def test_any_reward_scale(audit, command, world):
+    assert audit(command, world).ok
+    assert audit(command, world, *EDITS[command]["boundary-ignored"]).codes == {"boundary-ignored"}
+    # Beside a reward of 1e5, float32 can't hold a new critic's bootstrap: then it may be skipped, but never passed.
+    report = audit(command, world, *EDITS[command][CUT])
+    assert report.codes <= {CUT} and CUT not in passed(report), report
+
+
 def test_an_array_that_the_env_reuses(audit):
     report = audit("deque_dqn", "reusing")
     assert not report.findings and "obs-aliased" in passed(report)
@@ -200,3 +210,11 @@ def test_standardised_returns_less_a_baseline(audit):
     assert report.ok and "boundary-ignored" in passed(report), report
     report = audit("lists_agent", "pole", *NO_LIMIT, *returns, *baseline, *EDITS["lists_agent"]["boundary-ignored"])
     assert report.codes == {"boundary-ignored"}, report
+
+
+@pytest.mark.parametrize("command", ["tensors_ppo", "masked_a2c", "lists_agent"])
+def test_a_sparse_env_that_repeats_itself(audit, command):
+    """Flags can pass for its rewards, and one rollout for the one before."""
+    assert audit(command, "sparse").ok
+    report = audit(command, "sparse", *EDITS[command][CUT])
+    assert report.codes == {CUT} and "replay memory," not in str(report), report

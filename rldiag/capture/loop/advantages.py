@@ -75,6 +75,9 @@ def candidates(
             for holds_returns in (False, True) if grid.has_critic else (True,):
                 stored = numbers - np.nan_to_num(grid.values) * holds_returns
                 for relation in relations(stored, grid, fractions, not (holds_returns and grid.has_critic)):
+                    # Numbers that stand still within an episode follow an undiscounted sum of zeros, whatever they are.
+                    if _agree_in_mid_episode(numbers, shifted(numbers, 1, np.nan), grid.ended | grid.unreal):
+                        relation = replace(relation, proven=False)
                     if relation.proven or layout.whole:
                         found.append(Candidate(held, layout, critic, relation, holds_returns, stored))
     return found
@@ -102,7 +105,7 @@ def _grid(layout: Layout, critic: Critic) -> Grid:
     )
 
 
-def identify(found: list[Candidate], holdings: Holdings, known: list[Explanation]) -> Identified | None:
+def identify(found: list[Candidate], holdings: Holdings, known: list[Explanation] | None) -> Identified | None:
     """One-step errors are only a stage on the way where a longer sum exists, and a part where the whole does."""
     longest = max(len(one.layout.rows) for one in found)
     for better in (
@@ -115,10 +118,11 @@ def identify(found: list[Candidate], holdings: Holdings, known: list[Explanation
         found = [one for one in found if better(one)] or found
     found.sort(key=lambda one: (one.critic.head is not None, not one.layout.whole, one.holds_returns))
     best: dict[float, Identified] = {}  # by lambda
-    for candidate in found[:MOST_JUDGED]:
+    # Looking for mistakes is slow, so it waits until no reading of the arrays is simply right.
+    for searches, candidate in product((False, True), found[:MOST_JUDGED]):
         key = candidate.relation.gae_lambda if candidate.relation.proven else -1
-        if key not in best or best[key].mistakes:
-            judged = _judge(candidate, holdings, known)
+        if key not in best or best[key].mistakes > searches:
+            judged = _judge(candidate, holdings, known if searches else None)
             if key not in best or judged.mistakes < best[key].mistakes:
                 best[key] = judged
     explained = [one for one in best.values() if one.mistakes < UNEXPLAINED]
@@ -136,7 +140,8 @@ def _can_be_blamed(one: Identified) -> bool:
     return known and candidate.relation.proven and candidate.layout.whole and not candidate.relation.standardised
 
 
-def _judge(candidate: Candidate, holdings: Holdings, known: list[Explanation]) -> Identified:
+def _judge(candidate: Candidate, holdings: Holdings, known: list[Explanation] | None) -> Identified:
+    """With `known` explanations to try first, it also searches for mistakes."""
     rollout, guessed = _rollout(candidate)
     versions = list(_versions(rollout, candidate.layout))
     for version in versions:
@@ -145,16 +150,18 @@ def _judge(candidate: Candidate, holdings: Holdings, known: list[Explanation]) -
     # Scripts often pay a bonus or a penalty of their own at an ending. Unlike a bootstrap, it is a round number.
     own = list(_own_rewards(candidate, rollout, holdings))
     chosen = next((held for held, rewards in own if _is_round_change(rollout.rewards, rewards)), None)
-    if chosen is not None:
-        versions = [_paying(version, candidate.layout.of_array(chosen.numbers)) for version in versions]
-        if healthy := next((version for version in versions if healthy_fit(Comparison(version))), None):
-            return Identified(candidate, healthy, 0, guessed, chosen)
-    best = Identified(candidate, versions[-1 if len(versions) < 3 else 1], UNEXPLAINED, guessed, chosen)
-    for version in versions:
+    changed = [_paying(one, candidate.layout.of_array(chosen.numbers)) for one in versions] if chosen else []
+    if healthy := next((version for version in changed if healthy_fit(Comparison(version))), None):
+        return Identified(candidate, healthy, 0, guessed, chosen)
+    best = Identified(candidate, versions[-1 if len(versions) < 3 else 1], UNEXPLAINED, guessed)
+    if known is None:
+        return best
+    # Where rewards are sparse, flags or actions can pass for such a change, so it must save a mistake.
+    for version, paid in [*((one, None) for one in versions), *((one, chosen) for one in changed)]:
         comparison = Comparison(version)
         fits = [fit for one in known if (fit := try_explanation(comparison, one))] or smallest_fits(comparison)
         if fits and len(fits[0].explanation.mistakes) < best.mistakes:
-            best = Identified(candidate, version, len(fits[0].explanation.mistakes), guessed, chosen)
+            best = Identified(candidate, version, len(fits[0].explanation.mistakes), guessed, paid)
             known[:] = [fits[0].explanation, *(one for one in known[:3] if one != fits[0].explanation)]
         if best.mistakes == 1:
             break

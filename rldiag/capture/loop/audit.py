@@ -18,7 +18,7 @@ from rldiag.recording import Recording
 
 # Once it has examined this much, the audit rests.
 ENOUGH_ROLLOUTS, ENOUGH_STEPS, ENOUGH_UPDATES = 4, 2048, 48
-MOST_FAILURES = 12
+MOST_FAILURES, MOST_VAIN_SEARCHES = 12, 3
 MEMORY_STRIDE = 512  # steps between two looks at a replay memory
 MOST_MINIBATCHES = 3
 GUESSED = (
@@ -28,7 +28,10 @@ GUESSED = (
 
 
 class Audit:
-    def __init__(self, recording: Recording, networks: NetworkTap, tracks: list[Track]) -> None:
+    def __init__(
+        self, recording: Recording, networks: NetworkTap, tracks: list[Track], outside: FrameType | None
+    ) -> None:
+        self._outside = outside
         self._recording, self._ledger, self._networks, self._tracks = recording, recording.ledger, networks, tracks
         self.saw_time_limit = False
         self._since = 0  # the clock at the update before this one
@@ -45,7 +48,7 @@ class Audit:
         self.begin_afresh(0)
 
     def begin_afresh(self, clock: int) -> None:
-        self._updates = self._rollouts = self._steps = self._failures = self._minibatches = 0
+        self._updates = self._rollouts = self._steps = self._failures = self._vain_searches = self._minibatches = 0
         self._since = self._memory_clock = clock
 
     @property
@@ -66,7 +69,7 @@ class Audit:
         is_due = self._updates <= 4 or self._rollouts or not self._updates & (self._updates - 1)
         if self._window is None or self._identified or not (is_due or len(self._window) >= 32):
             return None
-        holdings = frames.search(frame)
+        holdings = frames.search(frame, self._outside)
         self._identified = self._examine_rollout(holdings, self._window)
         if first and not self._identified and not self._rollouts and not self._examine_memory(holdings):
             self._failures += 1
@@ -108,7 +111,9 @@ class Audit:
         whole = {key: row for track in tracks for key, row in track.whole.items()}
         for critic in {one.critic for one in found}:
             critic.ask_about_the_rest(steps, whole, self._networks)
-        if not found or (one := advantages.identify(found, holdings, self._explanations)) is None:
+        known = self._explanations if self._vain_searches < MOST_VAIN_SEARCHES else None
+        if not found or (one := advantages.identify(found, holdings, known)) is None:
+            self._vain_searches += any(one.relation.proven for one in found)
             return False
         if not self._named_with_an_ending:
             naming.tell(self._ledger, naming.of_rollout(one, holdings, tracks[0].width))
@@ -139,7 +144,7 @@ class Audit:
         # Early on, an ending is worth a look of its own: the script may not run for long.
         is_news = any(step.ended.any() for step in new) and self._steps < MEMORY_STRIDE / 2
         is_news |= not self.saw_time_limit and any(step.truncated.any() for step in new)
-        if (waiting >= MEMORY_STRIDE or is_news) and not self._examine_memory(frames.search(frame)):
+        if (waiting >= MEMORY_STRIDE or is_news) and not self._examine_memory(frames.search(frame, self._outside)):
             self._calls, self._steps = self._track.calls, self._steps + waiting
         self._examine_minibatch(frame)
 
@@ -186,7 +191,7 @@ class Audit:
         keys = next((one for one in batches if np.isin(one, keys_of(steps.acted_on[cut])).any()), None)
         if keys is not None:
             self._minibatches += 1
-            if name := memory.ends_at_time_limits(frames.search(frame), keys, steps):
+            if name := memory.ends_at_time_limits(frames.search(frame, self._outside), keys, steps):
                 autoreset.examine_targets(name, int(np.isin(keys, keys_of(steps.acted_on[cut])).sum()), self._ledger)
 
     def _enter_resets(self, steps: Steps, outputs: list[Output], one_rollout: bool) -> None:

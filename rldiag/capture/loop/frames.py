@@ -18,9 +18,11 @@ from rldiag.evidence.arrays import Array
 
 MOST_OBJECTS, DEEPEST, MOST_FIELDS = 5000, 5, 256
 MOST_ITEMS = 2**15  # of a list: its newest
+MOST_CELLS = 2**21  # items and fields of all lists together
 MOST_NUMBERS = 2**24  # in an array made from a list
+WIDEST_RECORD = 32
 SHORT = 16  # a list of no more may also be a bundle of unrelated things
-NOT_THE_SCRIPTS = ("torch", "rldiag", "_pytest", "pluggy")
+NOT_THE_SCRIPTS = ("torch.", "rldiag.capture.")
 OPAQUE = (str, bytes, type, ModuleType, gym.Env, gym.vector.VectorEnv, gym.Space, torch.optim.Optimizer)
 NUMERIC = (Real, np.bool_, np.ndarray, torch.Tensor)
 
@@ -54,12 +56,13 @@ class Holdings:
     fractions: dict[float, None] = field(default_factory=dict)  # each number that could be a gamma or a lambda
 
 
-def search(frame: FrameType | None) -> Holdings:
-    found = Holdings()
+def search(frame: FrameType | None, outside: FrameType | None) -> Holdings:
+    """From `frame` outwards, as far as `outside`."""
+    found, cells = Holdings(), 0
     seen: set[int] = set()
-    waiting = deque((name, value, 0) for name, value in _variables(frame))
+    waiting = deque((name, value, 0) for name, value in _variables(frame, outside))
     kept = []  # An id stands for its object only while that lives.
-    while waiting and len(seen) < MOST_OBJECTS:
+    while waiting and len(seen) < MOST_OBJECTS and cells < MOST_CELLS:
         name, value, depth = waiting.popleft()
         if isinstance(value, float | np.floating) and 0 < value <= 1:
             found.fractions[float(value)] = None
@@ -70,17 +73,18 @@ def search(frame: FrameType | None) -> Holdings:
         if _is_array(value):
             found.arrays += [Held(name, value)] if value.ndim and len(value) else []
         elif depth < DEEPEST:
-            if isinstance(value, list | tuple | deque) and value and (items := _numeric_items(value)):
-                found.arrays.append(Held(name, items))
+            if isinstance(value, list | tuple | deque) and value:
+                cells += min(len(value), MOST_ITEMS) * (1 + len(_fields(value[0])))
+                found.arrays += [Held(name, items)] if (items := _numeric_items(value)) else []
             waiting.extend((name + step, part, depth + 1) for step, part in islice(_parts(value), MOST_FIELDS))
     return found
 
 
-def _variables(frame: FrameType | None) -> Iterator[tuple[str, Any]]:
+def _variables(frame: FrameType | None, outside: FrameType | None) -> Iterator[tuple[str, Any]]:
     """A global counts only if running code names it: a notebook also holds the arrays of earlier runs."""
-    while frame is not None:
+    while frame is not None and frame is not outside:
         code, top = frame.f_code, frame.f_locals is frame.f_globals
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in NOT_THE_SCRIPTS:
+        if not str(frame.f_globals.get("__name__")).startswith(NOT_THE_SCRIPTS):
             yield from () if top else list(frame.f_locals.items())
             yield from ((name, frame.f_globals[name]) for name in code.co_names if name in frame.f_globals)
             yield "", code
@@ -154,14 +158,14 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
 def _columns(records: Sequence[Any] | Array) -> Iterator[tuple[str, Any]]:
     """A list of records, as a list for each field."""
     first = next(iter(records)) if getattr(records, "ndim", 1) == 1 and len(records) > 1 else None
-    if first is None or isinstance(first, NUMERIC) or not (names := list(_fields(first))):
+    if first is None or isinstance(first, NUMERIC) or not 0 < len(names := list(_fields(first))) <= WIDEST_RECORD:
         return
     rows = [_fields(record) for record in _newest([one for one in records if one is not None])]
     for name in names:
         if all(name in row for row in rows):
             column = [row[name] for row in rows]
             missing = [item is None for item in column]
-            if any(missing) and _is_array(like := next((item for item in column if item is not None), None)):
+            if any(missing) and not all(missing) and _is_array(like := column[missing.index(False)]):
                 # None for a successor is a common way to mark a terminal row.
                 yield f"[:]{name} is None", missing
                 blank = np.full(np.shape(like), np.nan)

@@ -47,7 +47,7 @@ def find(holdings: Holdings, track: Track, before: int) -> Memory | None:
             # The newest step may not have been stored yet.
             for expected in (chosen, chosen[chosen.clock < chosen.clock[-1]]) if wide and len(columns) > 2 else ():
                 expected = expected[-len(wide[0][1]) :]
-                if len(expected) >= FEWEST_ROWS and expected.clock[0] <= before:
+                if len(expected) >= FEWEST_ROWS and expected.clock[0] < before:
                     for slots in _alignments(expected, wide, columns, track.reused):
                         if memory := _read(expected, slots, wide, columns, track.reused):
                             return memory
@@ -130,7 +130,7 @@ def terminal_flags(memory: Memory) -> tuple[Array | None, bool]:
     if merged is not None and timed_out.any() and not (apart and steps.terminated.any()):
         # With no termination yet, the flag of a time limit looks like the flag of either ending.
         twice = sum(np.array_equal(column != 0, steps.ended) for _, column in memory.scalars) > 1
-        if not (twice or apart or (excuse and excuse != merged)):
+        if not ((twice and not steps.terminated.any()) or apart or (excuse and excuse != merged)):
             memory.taken["terminal flags"] = merged
             return steps.ended, False
     if name := apart or (excuse and merged):

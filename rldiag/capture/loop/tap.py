@@ -5,6 +5,7 @@ import threading
 import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
@@ -29,6 +30,16 @@ class Enough(BaseException):
     """Raised inside the script to stop it. Its own `except Exception` mustn't catch this."""
 
 
+def _outside_the_block() -> FrameType | None:
+    """The caller of the code that began to watch. From there out, frames are a test runner's or a kernel's."""
+    frame = sys._getframe(1)
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(
+        ("rldiag.capture.", "rldiag.api", "contextlib")
+    ):
+        frame = frame.f_back
+    return frame.f_back
+
+
 class LoopTap:
     def __init__(self, recording: Recording, most_updates: int | None) -> None:
         self._recording, self._ledger, self._most_updates = recording, recording.ledger, most_updates
@@ -45,6 +56,7 @@ class LoopTap:
 
     def __enter__(self) -> "LoopTap":
         self._hooks, self._optimiser_hook, self._thread = Hooks(), ExitStack(), threading.get_ident()
+        self._outside = _outside_the_block()
         self._recording.expect_a_loop("no torch optimiser took a step after a Gymnasium env did")
         for family in self.families:
             self.follow(family)
@@ -54,6 +66,7 @@ class LoopTap:
         with self._ledger.guarded("auditing the loop"):
             self._end_update()
         self._detach()
+        self._audit = self._outside = None
         self._optimiser_hook.close()
         self._recording.catch_up()
 
@@ -109,7 +122,7 @@ class LoopTap:
         if self._networks is None:
             self._optimiser_hook.enter_context(register_optimizer_step_pre_hook(self._optimiser_step))
             self._networks = NetworkTap(self._ledger)
-            self._audit = Audit(self._recording, self._networks, self._listed)
+            self._audit = Audit(self._recording, self._networks, self._listed, self._outside)
             if not self.paused:
                 self._networks.attach()
         space = getattr(env, "single_action_space", None) if self._tracks[id(env)].is_vector else None

@@ -3,7 +3,7 @@
 import gymnasium as gym
 import numpy as np
 
-from rldiag.envs import Scripted
+from rldiag.envs import Counter, Scripted
 
 
 class Reusing(gym.Wrapper):
@@ -22,6 +22,8 @@ class Reusing(gym.Wrapper):
 def single(name):
     if name == "scripted":
         return Scripted([(7, "terminated"), (9, "truncated"), (5, "both"), (6, "truncated"), (1, "terminated")])
+    if name == "sparse":
+        return gym.wrappers.TimeLimit(Counter(9), 7)
     if name == "lake":
         env = gym.make("FrozenLake-v1", max_episode_steps=7)
         env = gym.wrappers.TransformReward(env, lambda reward: reward - 0.1)
@@ -29,8 +31,8 @@ def single(name):
     env = gym.make("CartPole-v1", max_episode_steps=18)
     if name == "normalised":
         return gym.wrappers.NormalizeReward(gym.wrappers.NormalizeObservation(env))
-    if name == "huge":
-        return gym.wrappers.TransformReward(env, lambda reward: reward * 1e5 * np.cos(env.unwrapped.state[0] * 9))
+    if scale := {"tiny": 1e-3, "large": 1e2, "huge": 1e5}.get(name):
+        return gym.wrappers.TransformReward(env, lambda reward: reward * scale * np.cos(env.unwrapped.state[0] * 9))
     return Reusing(env) if name == "reusing" else env
 
 

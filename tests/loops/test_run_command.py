@@ -1,0 +1,106 @@
+"""`rldiag run`, in a process of its own, beside `python`."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import rldiag
+
+SCRIPTS = Path(__file__).parent / "scripts"
+ENDLESS_PPO = (SCRIPTS / "tensors_ppo.py").read_text().replace("_ in range(3)", "update in range(10**9)")
+
+
+def python(*arguments, cwd=None):
+    return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, cwd=cwd, timeout=200)
+
+
+@pytest.fixture
+def run(tmp_path):
+    shutil.copy(SCRIPTS / "arenas.py", tmp_path)
+
+    def run(source, *arguments, options=()):
+        (tmp_path / "train.py").write_text(source)
+        done = python("-m", "rldiag", "run", "--json", "report.json", *options, "train.py", *arguments, cwd=tmp_path)
+        return done, json.loads((tmp_path / "report.json").read_text())
+
+    return run
+
+
+def codes(report, kind):
+    return {one["code"] for one in report[kind] if one.get("severity") != "note"}
+
+
+def test_a_script_sees_what_it_would_under_python(run, tmp_path):
+    source = """
+import os, pickle, sys, __main__
+class Own: pass
+print(__name__, sys.argv, __file__, sys.path[0], __main__.Own is Own, pickle.dumps(Own()), __package__, __spec__)
+print(os.getcwd() in sys.path[1:], "torch" in sys.modules)
+os.chdir(os.pardir)
+"""
+    arguments = ["--json", "-h", "--updates=2", "--", "a b"]
+    done, report = run(source, *arguments)
+    assert done.stdout.startswith(python("train.py", *arguments, cwd=tmp_path).stdout)
+    assert done.returncode == 3 and not report["passed"] and "check_rollout(" in done.stdout
+
+
+def test_the_weights_are_the_same_with_spawned_workers(run, tmp_path):
+    done, report = run((SCRIPTS / "tensors_ppo.py").read_text(), "spawned", options=["--save", "run.rldiag"])
+    plain = python("train.py", "spawned", cwd=tmp_path).stdout
+    assert plain.startswith("weights 0x") or plain.startswith("weights -0x")
+    assert done.stdout.startswith(plain) and done.returncode == 0 and "dones-shifted" in codes(report, "passed")
+    assert "advantage[0]" in repr(rldiag.step_through(tmp_path / "run.rldiag"))
+
+
+def test_updates_stops_a_script_that_catches_every_exception(run):
+    body = ENDLESS_PPO.replace("1 - starts[t + 1]", "1 - starts[t]")
+    done, report = run(
+        f"try:\n    exec({body!r})\nexcept Exception:\n    print('caught')", "pole", options=["--updates=2"]
+    )
+    assert done.returncode == 1 and codes(report, "findings") == {"dones-shifted"}
+    assert report["seen"]["steps"] == 2 * 32 * 3 and "caught" not in done.stdout
+
+
+def failing_at_the_third_update(statement):
+    header = "for update in range(10**9):"
+    return ENDLESS_PPO.replace(header, f"{header}\n        if update == 2: {statement}")
+
+
+def test_a_crash_keeps_its_traceback_and_gets_a_report(run):
+    done, report = run(failing_at_the_third_update("envs.step([9, 9, 9])"), "pole")
+    assert done.returncode == 1 and report["ok"] and "dones-shifted" in codes(report, "passed")
+    assert 'train.py", line' in done.stderr and "AssertionError" in done.stderr
+    assert "runpy" not in done.stderr and os.path.join("rldiag", "capture") not in done.stderr
+
+
+def test_ctrl_c_gets_a_report(run):
+    interrupt = "import signal; signal.signal(2, signal.default_int_handler); signal.raise_signal(2)"
+    done, report = run(failing_at_the_third_update(interrupt), "pole")
+    assert done.returncode == 130 and "dones-shifted" in codes(report, "passed")
+
+
+@pytest.mark.parametrize(("source", "status"), [("raise SystemExit(7)", 7), ("def (", 1)])
+def test_a_script_s_own_failure_is_the_status(run, source, status):
+    assert run(source)[0].returncode == status
+
+
+def test_an_sb3_script_gets_the_sb3_audit_and_saves_a_plain_checkpoint(run, tmp_path):
+    source = """
+import gymnasium as gym, stable_baselines3 as sb3, cloudpickle, zipfile
+class Own(sb3.DQN):
+    def learn(self, steps): return super().learn(steps)
+env = gym.make("CartPole-v1", max_episode_steps=6)
+model = Own("MlpPolicy", env, buffer_size=99, replay_buffer_kwargs={"handle_timeout_termination": False})
+model.learn(60)
+class Mine(gym.Wrapper):
+    def step(self, action): return self.env.step(action)
+open("classes.pickle", "wb").write(cloudpickle.dumps((Own, Mine)))
+"""
+    done, report = run(source)
+    assert done.returncode == 1 and codes(report, "findings") == {"truncation-as-termination"}, done.stderr
+    assert b"rldiag" not in (tmp_path / "classes.pickle").read_bytes().replace(bytes(tmp_path), b"")

@@ -16,13 +16,16 @@ ROOT = Path(__file__).resolve().parent
 VENV = ROOT / ".venv"
 BIN = VENV / ("Scripts" if os.name == "nt" else "bin")
 PYTHON = str(BIN / "python")
+# Put ahead of .venv's own packages, for a second run of the tests.
+OLD_FOLDER = VENV / "old-versions"
+OLD_VERSIONS = ("stable-baselines3==2.3.2", "sb3-contrib==2.3.0", "gymnasium==0.29.1")
 NBVAL = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=120"]
 
 
-def run(*command: str) -> int:
+def run(*command: str, **variables: str) -> int:
     # Kernels and tools are looked up on PATH, and must be the ones in .venv.
     path = os.pathsep.join([str(BIN), os.environ.get("PATH", "")])
-    with subprocess.Popen(command, cwd=ROOT, env={**os.environ, "PATH": path}) as process:
+    with subprocess.Popen(command, cwd=ROOT, env={**os.environ, "PATH": path, **variables}) as process:
         while True:
             try:
                 return process.wait()
@@ -32,34 +35,35 @@ def run(*command: str) -> int:
 
 def install() -> None:
     wanted = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
-    digest = hashlib.sha256(wanted + bytes(ROOT)).hexdigest()
+    digest = hashlib.sha256(wanted + bytes(ROOT) + repr(OLD_VERSIONS).encode()).hexdigest()
     stamp = VENV / "rldiag-installed"
     if stamp.exists() and stamp.read_text() == digest:
         return
     print("Installing into .venv. This takes a few minutes, once.", flush=True)
     venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
-    if run(PYTHON, "-m", "pip", "install", "--quiet", "-c", "constraints.txt", "-e", ".[lab,dev]"):
+    pip = [PYTHON, "-m", "pip", "install", "--quiet", "--no-compile"]
+    old = ["--no-deps", "--upgrade", "--target", str(OLD_FOLDER), *OLD_VERSIONS]
+    if run(*pip, "-c", "constraints.txt", "-e", ".[lab,dev]") or run(*pip, *old):
         sys.exit("The install failed; pip's message is above. Run the same command to try again.")
     stamp.write_text(digest)
 
 
 def lab(extra: list[str]) -> int:
-    first = "notebooks/00_start_here.ipynb"
-    as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
-    options = ["--ip=127.0.0.1", f"--LabApp.default_url=/lab/tree/{first}", *as_root]
-    return run(PYTHON, "-m", "jupyterlab", *options, *extra)
+    return run(PYTHON, "-m", "rldiag", "lab", "notebooks", *extra)
 
 
 def test(extra: list[str]) -> int:
-    pytest = [PYTHON, "-m", "pytest", "-q", "-n", "2", "--dist", "loadscope", *NBVAL]
+    pytest = [PYTHON, "-m", "pytest", "-q", "-n", "2", "--dist", "loadscope", *extra]
     steps = {
         "ruff check": [PYTHON, "-m", "ruff", "check", "."],
         "ruff format": [PYTHON, "-m", "ruff", "format", "--check", "."],
         "mypy": [PYTHON, "-m", "mypy"],
         "import rules": [str(BIN / "lint-imports")],
-        "tests and notebooks": [*pytest, "tests", "notebooks", *extra],
+        "tests and notebooks": [*pytest, *NBVAL, "tests", "notebooks"],
     }
     failed = [name for name, command in steps.items() if run(*command)]
+    if run(*pytest, "tests", "--ignore=tests/test_in_browser.py", PYTHONPATH=str(OLD_FOLDER)):
+        failed.append(f"tests on {', '.join(OLD_VERSIONS)}")
     if failed:
         print("Failed:", ", ".join(failed))
     return 1 if failed else 0

@@ -3,9 +3,12 @@
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
+import psutil
 from google_crc32c import value as crc32c
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import Summary
@@ -21,10 +24,9 @@ READERS = {
         "sum(len(a.Scalars(t)) for a in [A(path, {'scalars': 0}).Reload()] for t in a.Tags()['scalars'])",
     ),
 }
-# The peak comes from /proc, since ru_maxrss would include this parent's.
-SCRIPT = """import re, sys, time; {0}
+SCRIPT = """import sys, time; {0}
 path, start = sys.argv[1], time.perf_counter()
-print({1}, time.perf_counter() - start, re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])"""
+print({1}, time.perf_counter() - start)"""
 
 
 def write(path: Path, scalars: int) -> None:
@@ -42,9 +44,14 @@ def write(path: Path, scalars: int) -> None:
 
 def measure(reader: str, path: Path, scalars: int) -> float:
     command = [sys.executable, "-c", SCRIPT.format(*READERS[reader]), str(path)]
-    count, seconds, peak = map(float, subprocess.run(command, capture_output=True, check=True).stdout.split())
+    child, peak = psutil.Popen(command, stdout=subprocess.PIPE), 0
+    with suppress(psutil.NoSuchProcess):
+        while child.poll() is None:
+            peak = max(peak, child.memory_info().rss)
+            time.sleep(0.005)
+    count, seconds = map(float, child.communicate()[0].split())
     assert count == scalars
-    print(f"{reader:>16}: {scalars:>10,} scalars in {seconds:6.2f} s, peak memory {peak / 1024:5.0f} MB")
+    print(f"{reader:>16}: {scalars:>10,} scalars in {seconds:6.2f} s, peak memory {peak / 2**20:5.0f} MB")
     return seconds
 
 

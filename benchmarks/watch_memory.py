@@ -1,11 +1,11 @@
 """The memory that a recording holds as a run goes on: python benchmarks/watch_memory.py"""
 
 import pickle
-import resource
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import psutil
 import torch
 from stable_baselines3 import DQN, PPO
 from stable_baselines3.common.env_util import make_vec_env
@@ -33,10 +33,12 @@ def follow(name: str, model: Any, steps: int) -> None:
         for _ in range(4):
             model.learn(steps // 4, reset_num_timesteps=False)
             recording.catch_up()
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-            sizes.append(f"{len(pickle.dumps(recording)) / 2**20:.1f} ({peak:.0f})")
+            resident = psutil.Process().memory_info().rss / 2**20
+            sizes.append(f"{len(pickle.dumps(recording)) / 2**20:.1f} ({resident:.0f})")
     rldiag.check(recording).raise_if_failed()
-    print(f"{name}, {steps:,} steps. MB held (and the process's peak) at each quarter: {', '.join(sizes)}", flush=True)
+    print(
+        f"{name}, {steps:,} steps. MB held (and by the whole process) at each quarter: {', '.join(sizes)}", flush=True
+    )
 
 
 if __name__ == "__main__":

@@ -68,14 +68,14 @@ def check(subject: Any) -> Report:
     """
     evidence = _evidence_of(subject)
     if isinstance(evidence, Recording):
-        return Report(evidence.outcome())
+        return Report(evidence.outcome(), evidence)
     from rldiag.logs.formats import LOOKED_FOR
 
     ledger = Ledger(remarks=list(evidence.notes))
     log_files.examine(evidence, ledger)
     if evidence.files.empty:
         ledger.skip(list(ledger.faults.values()), f"no log was found; rldiag looked for {LOOKED_FOR}")
-    return Report(ledger.outcome())
+    return Report(ledger.outcome(), evidence)
 
 
 def check_eval(
@@ -164,10 +164,15 @@ def check_rollout(
 
 def step_through(subject: Any) -> "Stepper":
     """A widget that shows, row by row, what the env did beside what was stored."""
-    from rldiag.views.sheets import sheets_of
+    from rldiag.views.sheets import binders_of
     from rldiag.views.stepper import Stepper
 
-    return Stepper(sheets_of(_evidence_of(subject)))
+    if not (binders := binders_of(_evidence_of(subject))):
+        raise ValueError(
+            "subject holds no rollout, replay rows, logged value or recurrent prediction to step through; "
+            "rldiag.check says why."
+        )
+    return Stepper(binders)
 
 
 def to_dataframe(subject: Any) -> pd.DataFrame:
@@ -193,7 +198,10 @@ def plot_episodes(subject: Any, value: str = "reward", window: int = 100) -> "Fi
     """Every single episode of some logs, under the mean of the last `window` that a logger shows instead."""
     from rldiag.views import plots
 
-    run = subject if isinstance(subject, Run) else load(subject)
+    run = load(subject) if isinstance(subject, str | os.PathLike) else subject
+    run = run._evidence if isinstance(run, Report) else run
+    if not isinstance(run, Run):
+        raise ValueError(f"subject must be logs: a path, what load returned or its report, but it is {_kind(run)}.")
     if run.episodes.empty:
         raise ValueError(" ".join(["subject holds no single episodes.", *run.notes]))
     numeric = list(run.episodes.select_dtypes("number"))
@@ -217,7 +225,7 @@ def plot_steps(subject: Any) -> "Figure":
 
 def _evidence_of(subject: Any) -> Recording | Run:
     if isinstance(subject, Report):
-        subject = getattr(subject, "recording", subject)
+        return subject._evidence
     if isinstance(subject, Recording | Run):
         return subject
     if isinstance(subject, str | os.PathLike):

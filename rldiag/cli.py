@@ -3,12 +3,16 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from difflib import get_close_matches
 from pathlib import Path
 
 import click
 
 from rldiag import api
+from rldiag import lab as notebooks
+from rldiag.checks.catalog import faults
 from rldiag.report import Report
+from rldiag.views import explanations
 
 FOUND, BAD_INPUT, NOTHING_EXAMINED = 1, 2, 3
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -38,6 +42,36 @@ def main() -> None:
     Exit status: 0 clean, 1 an error or warning was found, 2 bad usage or unreadable input, 3 nothing could be
     examined, or a check crashed.
     """
+
+
+@main.command(context_settings={"ignore_unknown_options": True})
+@click.argument("arguments", nargs=-1, type=click.UNPROCESSED, metavar="[FOLDER] [JUPYTERLAB'S OPTIONS]")
+def lab(arguments: tuple[str, ...]) -> None:
+    """Copy the notebooks to FOLDER (./rldiag-notebooks by default) and open them. An edited file is kept."""
+    named = bool(arguments) and not arguments[0].startswith("-")
+    folder = Path(arguments[0] if named else "rldiag-notebooks")
+    if missing := notebooks.missing_packages():
+        install = 'in a checkout of rldiag, run: pip install ".[lab]"'
+        raise BadInput(f"The notebooks need {', '.join(missing)}, from the extra rldiag[lab]; {install}")
+    with plain_errors():
+        for name in notebooks.copy_notebooks(folder):
+            click.echo(f"Kept your {name}. For a fresh one, move yours and run this again.")
+    notebooks.serve(folder, arguments[named:])
+
+
+@main.command()
+@click.argument("code", required=False)
+def explain(code: str | None) -> None:
+    """Say what a finding's CODE means. With no CODE, list them all."""
+    known = faults()
+    if code is None:
+        click.echo("\n".join(f"{fault.severity:<8} {fault.code}" for fault in known.values()))
+    elif code in known:
+        click.echo(explanations.as_text(known[code]))
+    else:
+        near = " or ".join(get_close_matches(code.lower(), known))
+        hint = f"Did you mean {near}?" if near else "`rldiag explain` lists them."
+        raise BadInput(f"No finding has the code {code!r}. {hint}")
 
 
 @main.command()

@@ -1,6 +1,7 @@
 """The report of `check_eval`, which also accounts for the gap between two scores."""
 
 import json
+from collections.abc import Callable
 from typing import Any
 
 import pandas as pd
@@ -16,7 +17,7 @@ class EvalReport(Report):
     """`gap` has a row for each change of conditions, and `stacks` one for each layer of the two envs."""
 
     def __init__(self, recording: Recording, ladder: Ladder | None) -> None:
-        super().__init__(recording.outcome())
+        super().__init__(recording.outcome(), recording)
         self.recording, self._ladder = recording, ladder
         self.gap = gap.table(ladder) if ladder else pd.DataFrame(columns=gap.COLUMNS)
         self.stacks = gap.stacks(ladder or Ladder([], []))
@@ -34,8 +35,8 @@ class EvalReport(Report):
     def to_text(self) -> str:
         return (f"{gap.to_text(self._ladder)}\n\n" if self._ladder else "") + super().to_text()
 
-    def to_html(self) -> str:
-        return (gap.to_html(self._ladder) if self._ladder else "") + super().to_html()
+    def _preface(self, reword: Callable[[Any], Any]) -> str:
+        return gap.to_html(self._ladder, reword) if self._ladder else ""
 
     def _document(self) -> dict[str, Any]:
         tables = {"gap": self.gap, "stacks": self.stacks}

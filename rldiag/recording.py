@@ -23,7 +23,7 @@ from rldiag.checks import (
 from rldiag.checks.advantages import mistakes
 from rldiag.checks.advantages.check import AdvantageCheck
 from rldiag.checks.ledger import Ledger, Outcome
-from rldiag.evidence import archive
+from rldiag.evidence import archive, versions
 from rldiag.evidence.arrays import size_in_bytes
 from rldiag.evidence.conditions import Clues, Habits, Viewing
 from rldiag.evidence.decisions import Decision, StatefulCall
@@ -45,7 +45,7 @@ CALL_TO_ADD = (
 FIRST_ROLLOUTS = 16
 FIRST_ROWS = 2048  # of predictions, and of the user's logged values
 # These names, and the fields of these classes, are the saved format. A new field needs a default.
-SAVED = ("rollouts", "transitions", "decisions", "evaluated", "values", "readings", "viewings")
+SAVED = ("rollouts", "transitions", "decisions", "evaluated", "values", "readings", "viewings", "versions")
 SAVED_CLASSES = (
     *(Rollout, BufferRows, Transitions, Samples, Decision, LoggedValue, Reading, Viewing, Clues),
     *(Outcome, Finding, Passed, Skipped, Crashed),
@@ -63,6 +63,7 @@ class Recording:
         self.values: list[LoggedValue] = []
         self.readings: dict[str, list[Reading]] = {}
         self.viewings: list[Viewing] = []
+        self.versions: dict[str, str] = {}  # of the machine that saved it
         self.habits = Habits()
         self.ledger = Ledger()
         self.episodes = episodes.EpisodeCheck(self.ledger)
@@ -81,7 +82,7 @@ class Recording:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, whole or not at all, that `rldiag.check` and `rldiag.step_through` open without torch."""
-        outcome = self.outcome()
+        outcome, self.versions = self.outcome(), self.versions or versions.installed()
         archive.write(Path(path).expanduser(), {"outcome": outcome, **{name: getattr(self, name) for name in SAVED}})
 
     @classmethod

@@ -1,21 +1,24 @@
 """The result of every check, as text, HTML, JSON or a table."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any
 
 import pandas as pd
 
 from rldiag.checks.ledger import Outcome
+from rldiag.evidence.run import Run
 from rldiag.findings import Crashed, Finding, Passed, Skipped
+from rldiag.recording import Recording
 from rldiag.views import report_page, report_text
 
 
 class Report:
     """What was found, and just as plainly what passed, what couldn't be examined and what crashed."""
 
-    def __init__(self, outcome: Outcome) -> None:
-        self._outcome = outcome
+    def __init__(self, outcome: Outcome, evidence: Recording | Run) -> None:
+        self._outcome, self._evidence = outcome, evidence
         self.findings: list[Finding] = outcome.findings
         self.passed: list[Passed] = outcome.passed
         self.skipped: list[Skipped] = outcome.skipped
@@ -40,10 +43,16 @@ class Report:
         return report_text.render(self._outcome)
 
     def to_html(self) -> str:
-        return report_page.render(self._outcome)
+        return self._preface(lambda same: same) + report_page.render(self._outcome)
 
     def to_page(self) -> str:
-        return "<!doctype html><meta charset='utf-8'>" + self.to_html()
+        """A whole HTML file with plots and versions, and with no absolute path or host name."""
+        from rldiag.views import shared_page
+
+        return shared_page.render(self._outcome, self._evidence, self._preface)
+
+    def _preface(self, reword: Callable[[Any], Any]) -> str:
+        return ""
 
     def to_json(self) -> str:
         return json.dumps(self._document(), indent=2)

@@ -8,9 +8,11 @@ import sys
 import time
 from contextlib import contextmanager
 
+import pytest
 from playwright.sync_api import expect, sync_playwright
 
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)
+needs_chromium = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="Chromium is not on PATH")
 OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"]
 
 
@@ -26,7 +28,7 @@ def new_page(height=1200):
 
 @contextmanager
 def jupyterlab(folder, home, theme="JupyterLab Light"):
-    """Serve `folder`, with settings of its own under `home`. Yields a function from a file's name to its URL."""
+    """Run `rldiag lab` on `folder`, with settings of its own under `home`. Yields a file's URL by its name."""
     settings = {
         "apputils-extension/themes": {"theme": theme},
         "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
@@ -39,16 +41,17 @@ def jupyterlab(folder, home, theme="JupyterLab Light"):
     places = {"JUPYTERLAB_SETTINGS_DIR": "settings", "JUPYTERLAB_WORKSPACES_DIR": "ws", "JUPYTER_RUNTIME_DIR": "run"}
     env = {**os.environ, **{name: str(home / place) for name, place in places.items()}}
     env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env["PATH"]])
-    options = ["--no-browser", "--allow-root", "--ip=127.0.0.1", "--port=0", "--expose-app-in-browser"]
+    options = ["--no-browser", "--port=0", "--expose-app-in-browser"]
     options += ["--LabApp.extension_manager=readonly"]
     with open(home / "server.log", "w") as log:
-        server = subprocess.Popen([sys.executable, "-m", "jupyterlab", *options], cwd=folder, env=env, stderr=log)
+        server = subprocess.Popen([sys.executable, "-m", "rldiag", "lab", folder, *options], env=env, stderr=log)
     try:
         deadline = time.monotonic() + 90
         while not (files := [file for file in home.glob("run/jpserver-*.json") if file.stat().st_size]):
             assert server.poll() is None and time.monotonic() < deadline, (home / "server.log").read_text()
             time.sleep(0.2)
         info = json.loads(files[0].read_text())
+        assert info["url"].startswith("http://127.0.0.1:") and info["token"]
         yield lambda name: f"{info['url']}lab/tree/{name}?reset&token={info['token']}"
     finally:
         server.terminate()

@@ -1,4 +1,6 @@
+import gymnasium
 import pytest
+import stable_baselines3
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -7,6 +9,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+def pytest_terminal_summary(terminalreporter):
+    terminalreporter.write_line(f"On SB3 {stable_baselines3.__version__} and Gymnasium {gymnasium.__version__}:")
 
 
 @pytest.fixture(autouse=True)

@@ -1,15 +1,18 @@
 import io
 import json
+import re
 import subprocess
 import sys
 
 import pandas as pd
 import pytest
 from click.testing import CliRunner
+from helpers import ROOT
 from logfiles import MONITOR, curve, events, rows, write
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import rldiag
+from rldiag.cases.catalog import CASES
 from rldiag.cli import main
 
 HOSTILE = "<script>alert(1)</script>$x_{"
@@ -66,3 +69,17 @@ def test_names_stay_text(tmp_path, name):
     write(tmp_path, "monitor.csv", f"r,l,t,{name}\n1,3,0.1,5\n")
     assert "<script>" not in rldiag.check(tmp_path).to_html()
     assert rldiag.plot_episodes(tmp_path, value=name)._repr_png_()
+
+
+def test_every_code_is_explained_and_has_a_notebook():
+    codes = [line.split()[1] for line in command("explain").output.splitlines()]
+    assert len(codes) == 37 and {code for case in CASES for code in case.codes} <= set(codes)
+    for code in codes:
+        text = command("explain", code).output
+        assert all(f"\n  {label} " in text for label in ("harm", "fix", "unless"))
+        assert (ROOT / re.search(r"notebooks/\w+\.ipynb", text)[0]).exists()
+
+
+def test_a_misspelt_code_gets_a_suggestion():
+    result = command("explain", "done-shifted")
+    assert result.exit_code == 2 and "Did you mean dones-shifted" in result.output

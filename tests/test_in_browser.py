@@ -1,17 +1,10 @@
-import os
-import shutil
-
-import pytest
-from browser import CHROMIUM, jupyterlab, new_page, open_notebook, start_all_cells, wait_for_all_cells
-from helpers import ROOT
+from browser import jupyterlab, needs_chromium, new_page, open_notebook, start_all_cells, wait_for_all_cells
 from playwright.sync_api import expect
 
-pytestmark = pytest.mark.skipif(not CHROMIUM and not os.environ.get("CI"), reason="Chromium is not on PATH")
 
-
+@needs_chromium
 def test_notebook_01_runs_and_its_stepper_moves(tmp_path):
-    folder = shutil.copytree(ROOT / "notebooks", tmp_path / "notebooks")
-    with jupyterlab(folder, tmp_path) as url, new_page() as page:
+    with jupyterlab(tmp_path / "notebooks", tmp_path) as url, new_page() as page:
         open_notebook(page, url("01_dones_shift.ipynb"))
         expect(page.get_by_text("Run this cell to get the slider")).to_be_attached()
 

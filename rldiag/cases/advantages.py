@@ -7,7 +7,7 @@ from stable_baselines3 import PPO
 from stable_baselines3.common.buffers import RolloutBuffer
 from stable_baselines3.common.env_util import make_vec_env
 
-from rldiag.cases.case import case
+from rldiag.cases.case import learner_case
 from rldiag.cases.editing import edited
 from rldiag.cases.training import small_ppo, watched
 from rldiag.envs import Scripted
@@ -43,19 +43,21 @@ BUFFER_EDITS = {
 }
 
 
-def _record(algorithm: Any, buffer: Any) -> Recording:
-    return watched(small_ppo(make_vec_env(Scripted, 3), algorithm, rollout_buffer_class=buffer, batch_size=48), 96)
+def _record(learner: Any) -> Recording:
+    return watched(small_ppo(make_vec_env(Scripted, 3), learner, batch_size=48), 96)
 
 
-def _collector(old: str, new: str, broken: bool) -> Recording:
-    return _record(edited(PPO, "collect_rollouts", old, new) if broken else PPO, RolloutBuffer)
+def _collector(edit: list[str], broken: bool) -> partial[Any]:
+    return partial(edited(PPO, "collect_rollouts", *edit) if broken else PPO)
 
 
-def _buffer(old: str, new: str, broken: bool) -> Recording:
-    return _record(PPO, edited(RolloutBuffer, "compute_returns_and_advantage", old, new) if broken else RolloutBuffer)
+def _buffer(edit: list[str], broken: bool) -> partial[Any]:
+    buffer = edited(RolloutBuffer, "compute_returns_and_advantage", *edit) if broken else RolloutBuffer
+    return partial(PPO, rollout_buffer_class=buffer)
 
 
 CASES = [
-    *(case(name, code, partial(_collector, old, new)) for name, (code, old, new) in COLLECTOR_EDITS.items()),
-    *(case(name, code, partial(_buffer, old, new)) for name, (code, old, new) in BUFFER_EDITS.items()),
+    learner_case(name, code, partial(learner, edit), _record)
+    for learner, edits in ((_collector, COLLECTOR_EDITS), (_buffer, BUFFER_EDITS))
+    for name, (code, *edit) in edits.items()
 ]

@@ -7,7 +7,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 
-from rldiag.cases.case import case
+from rldiag.cases.case import learner_case
 from rldiag.cases.editing import edited
 from rldiag.cases.training import small_dqn, watched
 from rldiag.envs import Scripted
@@ -47,19 +47,20 @@ BUFFER_EDITS = {
 }
 
 
-def _record(algorithm: Any, buffer: Any) -> Recording:
-    return watched(small_dqn(make_vec_env(Scripted, 2), algorithm, replay_buffer_class=buffer), 96)
+def _record(learner: Any) -> Recording:
+    return watched(small_dqn(make_vec_env(Scripted, 2), learner), 96)
 
 
-def _store(edit: list[str], broken: bool) -> Recording:
-    return _record(edited(DQN, *edit) if broken else DQN, ReplayBuffer)
+def _store(edit: list[str], broken: bool) -> partial[Any]:
+    return partial(edited(DQN, *edit) if broken else DQN)
 
 
-def _buffer(edit: list[str], broken: bool) -> Recording:
-    return _record(DQN, edited(ReplayBuffer, *edit) if broken else ReplayBuffer)
+def _buffer(edit: list[str], broken: bool) -> partial[Any]:
+    return partial(DQN, replay_buffer_class=edited(ReplayBuffer, *edit) if broken else ReplayBuffer)
 
 
 CASES = [
-    *(case(name, code, partial(_store, edit)) for name, (code, *edit) in STORE_EDITS.items()),
-    *(case(name, code, partial(_buffer, edit)) for name, (code, *edit) in BUFFER_EDITS.items()),
+    learner_case(name, code, partial(learner, edit), _record)
+    for learner, edits in ((_store, STORE_EDITS), (_buffer, BUFFER_EDITS))
+    for name, (code, *edit) in edits.items()
 ]

@@ -45,7 +45,7 @@ EVAL_ACTION_MODE = Fault(
     "evaluation steps",
     harm="The likeliest action at every step is another policy than the one that trained. It may be better or worse.",
     fix="report the score both ways; rldiag.check_eval measures the difference",
-    unless="",
+    unless="you will deploy the policy in the mode that you evaluate",
     notebook="08_eval_vs_training",
 )
 FAULTS = [NORM_STATS_MISSING, NORM_STATS_UPDATE_IN_EVAL, MASK_LOST_IN_EVAL, EVAL_ACTION_MODE]
@@ -55,7 +55,10 @@ DECISIVE = np.log(1000)  # a log of odds
 ENDING_SHARE = 0.1  # of steps, as a guess
 SIZE_ERROR = 0.5  # in the log of an input's size, as gradients show it
 UNKNOWN = "the model has no training env, and doesn't show whether it trained on normalised observations"
-SUSPECTED = "this is only suspected, as the model has no training env; pass train_env= to rldiag.check_eval to be sure"
+SUSPECTED = (
+    "this is only suspected, as the model has no training env: it may have normalised only its rewards. Pass "
+    "train_env= to rldiag.check_eval to be sure"
+)
 
 
 def shifts(viewing: Viewing) -> Array:
@@ -115,7 +118,7 @@ def _against_clues(viewing: Viewing, clues: Clues, ledger: Ledger) -> None:
     if clues.had_normaliser is False:
         summary = "the model trained without VecNormalize, and the policy gets normalised observations"
     if verdict != "error":
-        details["unsure"] = f"{SUSPECTED}"
+        details["unsure"] = SUSPECTED
     evidence = pd.DataFrame({"now": map(brief, viewing.given)})
     fault = replace(NORM_STATS_MISSING, severity=verdict)
     return ledger.found(fault, Sighting(summary, len(evidence), details, evidence))

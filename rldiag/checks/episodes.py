@@ -16,7 +16,7 @@ EPISODES_NOT_LOGGED = Fault(
     "episodes",
     harm="The logged mean leaves out every episode that was ended above the monitor, often the longest ones.",
     fix="put Monitor outside the time limit, and outside any other wrapper that ends episodes",
-    unless="",
+    unless="the monitor counts whole games on purpose, under a wrapper that ends an episode at each life",
     notebook="04_episode_metrics",
     within="in",
 )

@@ -36,7 +36,7 @@ METRIC_STEP_DRIFT = Fault(
     "written values",
     harm="A value appears at the step of the next dump. SB3's train/* keys always do; training is unaffected.",
     fix="none is needed; for a key of your own, logger.dump(num_timesteps) writes it at once",
-    unless="",
+    unless="you allow for the lag when you set two curves side by side",
     notebook="02_eval_step_drift",
     within="for",
 )

@@ -22,7 +22,7 @@ NSTEP_CROSSES_BOUNDARY = Fault(
     harm="The last steps of one episode are credited with the rewards and the value of the next.",
     fix="resume with reset_num_timesteps=False; or, before a learn that resets, mark the newest row: "
     "buffer.timeouts[buffer.pos - 1] += 1 - buffer.dones[buffer.pos - 1]; buffer.dones[buffer.pos - 1] = 1",
-    unless="",
+    unless="the few rows at one seam are too small a part of your buffer to matter",
     notebook="07_silent_today",
 )
 LONGEST_SPAN = 256

@@ -36,7 +36,7 @@ TRANSITION_DROPPED = Fault(
     "resumptions",
     harm="One row joins an old observation to another step's outcome, and an ending in between is lost.",
     fix="end learn by its budget and not through a callback, or set model._last_obs = None before you resume",
-    unless="",
+    unless="one wrong row for each resumption is a price that you accept",
     notebook="07_silent_today",
 )
 EVAL_SHARES_TRAIN_ENV = Fault(

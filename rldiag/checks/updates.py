@@ -23,7 +23,7 @@ TRAIN_MODE_MISMATCH = Fault(
     "actions",
     harm="The probability ratio isn't 1 even before the first update, so clipping and the KL limit act on noise.",
     fix="take dropout and batch norm out of the policy, or keep them in one mode for collecting and for training",
-    unless="",
+    unless="you want that noise, and have allowed for it in the ratio",
     notebook="07_silent_today",
     within="for",
 )

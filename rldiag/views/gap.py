@@ -1,8 +1,9 @@
 """A ladder of evaluation conditions as a table with intervals, as text, and as a waterfall."""
 
-import base64
 import math
+from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -90,10 +91,10 @@ def to_text(ladder: Ladder) -> str:
     return "\n".join(lines)
 
 
-def to_html(ladder: Ladder) -> str:
+def to_html(ladder: Ladder, reword: Callable[[Any], Any]) -> str:
     rows = table(ladder)
-    png = base64.b64encode(waterfall(rows)._repr_png_()).decode()
-    return fill("gap.html", png=png, rows=sentences(rows), stacks=stacks(ladder).itertuples(), confidence=CONFIDENCE)
+    png, layers = waterfall(rows).reworded(reword).as_base64(), reword(stacks(ladder))
+    return fill("gap.html", png=png, rows=reword(sentences(rows)), stacks=layers.itertuples(), confidence=CONFIDENCE)
 
 
 def waterfall(rows: pd.DataFrame) -> look.Picture:

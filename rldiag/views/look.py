@@ -1,10 +1,13 @@
 """One look for each role, in every figure and page. Nothing here touches matplotlib's global settings."""
 
+import base64
+from collections.abc import Callable
 from io import BytesIO
 from typing import Any, Literal
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.text import Text
 
 Role = Literal["truth", "broken", "fixed"]
 
@@ -37,6 +40,14 @@ class Picture(Figure):
         png = BytesIO()
         self.savefig(png, format="png", dpi=DPI, facecolor="white", metadata={"Software": None})
         return png.getvalue()
+
+    def as_base64(self) -> str:
+        return base64.b64encode(self._repr_png_()).decode()
+
+    def reworded(self, change: Callable[[str], str]) -> "Picture":
+        for text in self.findobj(Text):
+            text.set_text(change(text.get_text()))
+        return self
 
 
 def new_axes(

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from rldiag.evidence.logged import LoggedEvaluation
 from rldiag.views import look
 
-MOST_PANELS = 3
+MOST_PANELS, MOST_LINES = 3, 6
 
 
 def by_row(title: str, ylabel: str, ended: ArrayLike | None = None, **lines: ArrayLike) -> look.Picture:
@@ -73,6 +73,15 @@ def episodes(table: pd.DataFrame, value: str = "reward", window: int = 100) -> l
     more = f" (the first {len(row)} of {len(runs)} runs)" if len(runs) > len(row) else ""
     picture.suptitle(f"Single episodes, and the mean that hides them{more}", x=0.01, ha="left", fontsize=12)
     return picture
+
+
+def curve(scalars: pd.DataFrame) -> look.Picture:
+    """One tag's values, with a line for each of the first runs."""
+    (axes,) = look.new_axes(height=2.4)
+    for name, rows in list(scalars.groupby("run", sort=False))[:MOST_LINES]:
+        dots = "." if len(rows) <= 64 else ""
+        axes.plot(rows.step.astype(float), rows.value, label=look.plain(name), linewidth=1, marker=dots)
+    return look.picture_of(look.finish(axes, scalars.tag.iloc[0], "step"))
 
 
 def scores(title: str, xlabel: str, results: Mapping[str, ArrayLike], levels: Mapping[str, float]) -> look.Picture:

@@ -4,7 +4,6 @@ The figure is drawn once for each sheet. Moving to another row only moves a curs
 table, so a key press costs the same on any length of rollout.
 """
 
-import base64
 import html
 import traceback
 from collections.abc import Callable, Sequence
@@ -85,7 +84,7 @@ class Stepper:
 
     def _open_view(self) -> None:
         binder = self._binders[self.view.value]
-        self._open(binder, binder.pages[0] if binder.first_difference is None else binder.first_difference)
+        self._open(binder, binder.opening_page)
 
     def _open_choice(self) -> None:
         binder = self._binders[self.view.value]
@@ -101,12 +100,12 @@ class Stepper:
                 self.choices[axis].options = sorted({page[place] for page in binder.pages})
                 self.choices[axis].value = page[place]
             self.slider.max = self.play.max = len(sheet.endings) - 1
-            self.slider.value = self.play.value = int(np.argmax(sheet.differences))
+            self.slider.value = self.play.value = sheet.opening_row
         finally:
             self._settling = False
         self.next_ending.disabled = not sheet.endings.any()
         self.next_difference.disabled = not sheet.differences.any()
-        self._image.value = _picture(sheet)
+        self._image.value = _picture(sheet)._repr_png_()
         self._show_row()
 
     def _show_row(self) -> None:
@@ -125,17 +124,20 @@ class Stepper:
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
         """The widget, and a still of it for readers with no kernel."""
-        png = base64.b64encode(_picture(self._sheet, self.slider.value)).decode()
-        still = fill("still.html", title=self._sheet.title, png=png, width=WIDTH_PX, rows=self.table.value)
         return {
             **self.widget._repr_mimebundle_(),
             "text/plain": repr(self),
-            "image/png": png,
-            "text/html": still,
+            "image/png": _picture(self._sheet, self.slider.value).as_base64(),
+            "text/html": still(self._sheet, self.slider.value, "Run this cell to get the slider."),
         }
 
 
-def _picture(sheet: Sheet, cursor: int | None = None) -> bytes:
+def still(sheet: Sheet, row: int, caption: str = "") -> str:
+    png = _picture(sheet, row).as_base64()
+    return fill("still.html", title=sheet.title, png=png, width=WIDTH_PX, rows=_table(sheet, row), caption=caption)
+
+
+def _picture(sheet: Sheet, cursor: int | None = None) -> look.Picture:
     (axes,) = look.new_axes(height=2.0, layout=None)
     picture = look.picture_of(axes)
     picture.subplots_adjust(left=LEFT, right=RIGHT, bottom=BOTTOM, top=TOP)
@@ -150,7 +152,7 @@ def _picture(sheet: Sheet, cursor: int | None = None) -> bytes:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.margins(y=0.15)
     look.finish(axes, sheet.title, ylabel=axes.get_ylabel())
-    return picture._repr_png_()
+    return picture
 
 
 def _table(sheet: Sheet, selected: int) -> str:

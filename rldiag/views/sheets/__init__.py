@@ -7,7 +7,7 @@ from rldiag.views.sheets import decisions, evaluations, metrics, rollouts, trans
 from rldiag.views.sheets.sheet import Binder
 
 
-def sheets_of(evidence: Recording | Run) -> list[Binder]:
+def binders_of(evidence: Recording | Run) -> list[Binder]:
     if isinstance(evidence, Run):
         binders = [evaluations.binder(evaluation_curves.traced(evidence)[0])]
     else:
@@ -19,10 +19,4 @@ def sheets_of(evidence: Recording | Run) -> list[Binder]:
             viewings.binder(evidence.viewings),
             metrics.binder(evidence.values, evidence.readings),
         ]
-    found = [binder for binder in binders if binder.pages]
-    if not found:
-        raise ValueError(
-            "subject holds no rollout, replay rows, logged value or recurrent prediction to step through; "
-            "rldiag.check says why."
-        )
-    return found
+    return [binder for binder in binders if binder.pages]

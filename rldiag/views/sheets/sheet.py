@@ -1,12 +1,13 @@
 """What a stepper needs to know of any evidence."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from rldiag.evidence.arrays import Array
+from rldiag.views.look import picture_of
 
 
 @dataclass
@@ -37,6 +38,25 @@ class Sheet:
         marked = [column.differs for column in self.columns if column.differs is not None]
         self.differences = np.logical_or.reduce([np.zeros_like(self.endings), *marked])
 
+    @property
+    def opening_row(self) -> int:
+        return int(np.argmax(self.differences))
+
+    def reworded(self, change: Callable[[str], str]) -> "Sheet":
+        def column(one: Column) -> Column:
+            return replace(one, label=change(one.label), text=lambda row: change(one.text(row)))
+
+        def draw(axes: Axes) -> None:
+            self.draw(axes)
+            picture_of(axes).reworded(change)
+
+        def explain(row: int) -> list[str]:
+            return list(map(change, self.explain(row)))
+
+        return replace(
+            self, title=change(self.title), columns=list(map(column, self.columns)), explain=explain, draw=draw
+        )
+
 
 @dataclass
 class Binder:
@@ -47,6 +67,10 @@ class Binder:
     pages: list[tuple[int, ...]]
     sheet: Callable[..., Sheet]  # takes a page
     first_difference: tuple[int, ...] | None  # a page
+
+    @property
+    def opening_page(self) -> tuple[int, ...]:
+        return self.pages[0] if self.first_difference is None else self.first_difference
 
 
 def yes_no(flag: object) -> str:

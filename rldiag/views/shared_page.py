@@ -1,0 +1,52 @@
+"""A report as one page that needs no other file, to attach to a bug report."""
+
+from collections.abc import Callable, Iterator
+
+from rldiag.checks import evaluation_curves
+from rldiag.checks.ledger import Outcome
+from rldiag.evidence import versions
+from rldiag.evidence.run import Run
+from rldiag.recording import Recording
+from rldiag.views import plots, report_page, stepper
+from rldiag.views.anonymity import Anonymiser
+from rldiag.views.look import Picture
+from rldiag.views.sheets import binders_of
+from rldiag.views.templating import fill
+
+EVIDENCE_ROWS = 20
+MOST_CURVES = 2
+
+
+def render(outcome: Outcome, evidence: Recording | Run, preface: Callable[[Anonymiser], str]) -> str:
+    hide = Anonymiser(evidence.files.file if isinstance(evidence, Run) else ())
+    if isinstance(evidence, Run):
+        pictures, stills, recorded_with = list(_pictures(evidence, hide)), [], {}
+    else:
+        pictures, stills, recorded_with = [], list(_stills(evidence, hide)), evidence.versions
+    return fill(
+        "page.html",
+        preface=preface(hide),
+        report=report_page.render(hide(outcome), EVIDENCE_ROWS, unfolded=True),
+        pictures=[picture.as_base64() for picture in pictures],
+        stills=stills,
+        versions=recorded_with or versions.installed(),
+        are_the_runs=bool(recorded_with),
+    )
+
+
+def _stills(recording: Recording, hide: Anonymiser) -> Iterator[str]:
+    """Each kind of row at its first difference, or else the first rows of the first kind."""
+    binders = binders_of(recording)
+    for binder in [one for one in binders if one.first_difference is not None] or binders[:1]:
+        sheet = binder.sheet(*binder.opening_page)
+        yield stepper.still(sheet.reworded(hide.text), sheet.opening_row)
+
+
+def _pictures(run: Run, hide: Anonymiser) -> Iterator[Picture]:
+    if evaluations := evaluation_curves.traced(run)[0]:
+        yield plots.evaluation_timeline(evaluations).reworded(hide.text)
+    if len(run.episodes):
+        yield plots.episodes(run.episodes).reworded(hide.text)
+    longest = run.scalars.tag.value_counts().index
+    for tag in list(dict.fromkeys(tag for tag in (*run.restarts.tag, *longest) if tag in longest))[:MOST_CURVES]:
+        yield plots.curve(run.scalars[run.scalars.tag == tag]).reworded(hide.text)

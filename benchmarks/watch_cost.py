@@ -16,12 +16,12 @@ import rldiag
 
 OPTIONS: dict[str, Any] = {"seed": 0, "device": "cpu"}
 RUNS: dict[str, tuple[Callable[[], Any], int]] = {
-    "PPO, CartPole, 8 envs": (lambda: PPO("MlpPolicy", make_vec_env("CartPole-v1", 8), n_steps=128, **OPTIONS), 8192),
+    "PPO, CartPole, 8 envs": (lambda: PPO("MlpPolicy", make_vec_env("CartPole-v1", 8), n_steps=128, **OPTIONS), 32_768),
     "PPO, CartPole, 2 subprocesses": (
         lambda: PPO("MlpPolicy", make_vec_env("CartPole-v1", 2, vec_env_cls=SubprocVecEnv), n_steps=512, **OPTIONS),
-        4096,
+        16_384,
     ),
-    "DQN, CartPole": (lambda: DQN("MlpPolicy", "CartPole-v1", buffer_size=50_000, **OPTIONS), 6000),
+    "DQN, CartPole": (lambda: DQN("MlpPolicy", "CartPole-v1", buffer_size=50_000, **OPTIONS), 20_000),
     "SAC, Pendulum": (lambda: SAC("MlpPolicy", "Pendulum-v1", buffer_size=50_000, **OPTIONS), 400),
 }
 
@@ -43,7 +43,7 @@ def watched(model: Any, steps: int) -> None:
 
 
 @click.command()
-@click.option("--pairs", default=9, help="The median is of this many pairs of runs.")
+@click.option("--pairs", default=7, help="The median is of this many pairs of runs.")
 @click.option("--only", default="", help="Run only the rows whose name holds this text.")
 def main(pairs: int, only: str) -> None:
     torch.set_num_threads(1)

@@ -21,7 +21,7 @@ from rldiag.views.templating import fill
 
 ROWS_SHOWN = 9
 MOST_ENDINGS_DRAWN = 150
-WIDTH_PX = 840
+WIDTH_PX, HEIGHT = 840, 2.0
 # The axes' place in the figure, in fractions, which is how the cursor finds a row.
 LEFT, RIGHT, BOTTOM, TOP = 0.09, 0.87, 0.14, 0.86
 
@@ -39,10 +39,10 @@ class Stepper:
         self.play = widgets.Play(interval=400, show_repeat=False)
         self.next_ending = widgets.Button(description="next ending")
         self.next_difference = widgets.Button(description="next difference")
-        self.table = widgets.HTML()
+        # The table lies over the image and holds its cursor too, so that a key press is one message.
         stacked = {"grid_area": "1 / 1", "margin": "0", "width": "100%"}
-        self._image = widgets.Image(format="png", layout=stacked)
-        self._cursor = widgets.HTML(layout={**stacked, "height": "100%"})
+        self._image = widgets.Image(format="png", layout={**stacked, "max_width": f"{WIDTH_PX}px"})
+        self.table = widgets.HTML(layout=stacked)
         self.widget = self._lay_out()
 
         opening = next((binder for binder in binders if binder.first_difference is not None), binders[0])
@@ -65,8 +65,7 @@ class Stepper:
             [
                 widgets.HBox(controls, layout={"flex_flow": "row wrap"}),
                 widgets.HBox([self.play, self.slider], layout=bounded),
-                widgets.GridBox([self._image, self._cursor], layout=bounded),
-                self.table,
+                widgets.GridBox([self._image, self.table], layout={"grid_template_columns": "100%"}),
             ]
         )
 
@@ -78,7 +77,7 @@ class Stepper:
                 action()
             except Exception:
                 # Jupyter would send this to a log that nobody opens.
-                self.table.value = f"<pre>{html.escape(traceback.format_exc())}</pre>"
+                self.table.value = f"<pre style='margin-top:200px'>{html.escape(traceback.format_exc())}</pre>"
 
         return handle
 
@@ -111,8 +110,9 @@ class Stepper:
     def _show_row(self) -> None:
         row, rows = self.slider.value, len(self._sheet.endings)
         left = LEFT + (RIGHT - LEFT) * (row + 0.5) / rows
-        self.table.value = _table(self._sheet, row)
-        self._cursor.value = fill("cursor.html", left=100 * left, top=100 * (1 - TOP), height=100 * (TOP - BOTTOM))
+        place = {"left": 100 * left, "top": 100 * (1 - TOP), "height": 100 * (TOP - BOTTOM)}
+        cursor = fill("cursor.html", width=WIDTH_PX, aspect=look.WIDTH / HEIGHT, **place)
+        self.table.value = cursor + _table(self._sheet, row)
 
     def _jump(self, marked: Array) -> None:
         """To the next marked row, or round to the first."""
@@ -138,7 +138,7 @@ def still(sheet: Sheet, row: int, caption: str = "") -> str:
 
 
 def _picture(sheet: Sheet, cursor: int | None = None) -> look.Picture:
-    (axes,) = look.new_axes(height=2.0, layout=None)
+    (axes,) = look.new_axes(height=HEIGHT, layout=None)
     picture = look.picture_of(axes)
     picture.subplots_adjust(left=LEFT, right=RIGHT, bottom=BOTTOM, top=TOP)
     sheet.draw(axes)

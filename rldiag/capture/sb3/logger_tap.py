@@ -112,6 +112,6 @@ def _key_and_value(key: str, value: Any, *rest: Any, **options: Any) -> tuple[st
 
 def _as_number(value: Any) -> float | None:
     """None for what has no place on a curve: text, a video, a histogram."""
-    if isinstance(value, Real) or (isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 0):
+    if isinstance(value, float | Real) or (isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 0):
         return float(value.item() if isinstance(value, torch.Tensor) else value)
     return None

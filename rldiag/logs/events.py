@@ -112,7 +112,11 @@ def _layout(record: bytes) -> Layout | None:
 
 
 def _together(data: Array, layout: Layout) -> Curves | None:
-    codes, names = pd.factorize(np.array(records.as_bytes(data[:, layout.tag]), dtype=object))
+    texts = data[:, layout.tag]
+    # Often no other tag has this length, and then no row needs a Python object.
+    codes, names = np.zeros(len(data), np.int32), records.as_bytes(texts[:1])
+    if (texts != texts[0]).any():
+        codes, names = pd.factorize(np.array(records.as_bytes(texts), dtype=object))
     try:
         tags = [name.decode() for name in names]
     except UnicodeDecodeError:

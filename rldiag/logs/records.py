@@ -24,6 +24,7 @@ _OF_BYTE = np.array(
     [[crc32c((byte << 8 * place).to_bytes(8, "little")) ^ _OF_ZERO for byte in range(256)] for place in range(4)],
     dtype=np.uint32,
 )
+_OF_HALF = [(high[:, None] ^ low).ravel() for low, high in (_OF_BYTE[:2], _OF_BYTE[2:])]
 
 
 @dataclass
@@ -88,13 +89,13 @@ def _words(block: Array) -> Array:
 def _headers(block: Array) -> tuple[Array, Array]:
     if len(block) < HEADER:
         return np.empty(0, int), np.empty(0, int)
-    words = _words(block)
-    places = np.flatnonzero((words[4:-4] == 0) & (words[8:] != 0))
-    expected = np.full(len(places), _OF_ZERO, np.uint32)
-    for offset, added in enumerate(_OF_BYTE):
-        expected ^= added[block[offset:][places]]
-    places = places[masked(expected) == words[8:][places]]
-    return places, words[places].astype(np.int64)
+    words, zero = _words(block), block == 0
+    for span in (1, 2):
+        zero = zero[:-span] & zero[span:]  # In the end, whether the word at each byte is zero.
+    places = np.flatnonzero(zero[4:-4] & ~zero[8:])
+    lengths = words[places]
+    fits = masked(_OF_HALF[0].take(lengths & 0xFFFF) ^ _OF_HALF[1].take(lengths >> 16) ^ _OF_ZERO) == words[8:][places]
+    return places[fits], lengths[fits].astype(np.int64)
 
 
 def _verified(block: Array, places: Array, lengths: Array, whole: Array) -> tuple[Array, list[tuple[Array, Array]]]:

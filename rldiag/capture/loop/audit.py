@@ -54,7 +54,7 @@ class Audit:
     @property
     def has_seen_enough(self) -> bool:
         if self._memory is not None:
-            return self._steps >= 2 * ENOUGH_STEPS and self._updates >= ENOUGH_UPDATES
+            return self._steps >= ENOUGH_STEPS and self._updates >= ENOUGH_UPDATES
         enough = self._rollouts >= ENOUGH_ROLLOUTS and self._steps >= ENOUGH_STEPS
         return enough or self._rollouts >= ENOUGH_UPDATES or self._failures >= MOST_FAILURES
 
@@ -78,7 +78,10 @@ class Audit:
     def after_update(self, clock: int) -> None:
         window, outputs = self._window, list(self._networks.outputs)
         if self._memory is not None:
-            self._enter_resets(self._memory.steps, outputs, one_rollout=False)
+            steps = self._memory.steps
+            self._enter_resets(steps, outputs, one_rollout=False)
+            # Hooks on every module are most of the cost of a loop that updates at each step.
+            self._networks.listen(bool(steps.only_reset.any()) or self._wants_a_minibatch(steps))
         elif window is not None:
             self._enter_resets(window, outputs, one_rollout=self._identified or len(window) >= 32)
             if self._rollouts and not self._identified:
@@ -180,12 +183,16 @@ class Audit:
             self._enter(steps[steps.only_reset], trained=True)
         return None
 
+    def _wants_a_minibatch(self, steps: Steps) -> bool:
+        is_open = self._flags_apart and self._minibatches < MOST_MINIBATCHES
+        return is_open and bool((steps.truncated & ~steps.terminated).any())
+
     def _examine_minibatch(self, frame: FrameType) -> None:
         """A memory that keeps the two endings apart may still merge them when it samples."""
         assert self._memory is not None
         steps = self._memory.steps
         cut = steps.truncated & ~steps.terminated
-        if not (self._flags_apart and cut.any()) or self._minibatches >= MOST_MINIBATCHES:
+        if not self._wants_a_minibatch(steps):
             return
         batches = (one.batch.keys for one in self._networks.outputs if one.batch and one.trained is not None)
         keys = next((one for one in batches if np.isin(one, keys_of(steps.acted_on[cut])).any()), None)

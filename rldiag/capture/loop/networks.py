@@ -51,16 +51,20 @@ class NetworkTap:
         self.clock = self.version = 0
         self._batch: Batch | None = None
         self._input: Any = None
-        self._inside_entry = False
+        self._inside_entry = self._listening = False
         self._recent: deque[tuple[torch.Tensor, Batch | None]] = deque(maxlen=RECENT_OUTPUTS)
         self._handles = ExitStack()
 
-    def attach(self) -> None:
-        self._handles.enter_context(register_module_forward_pre_hook(self._before))
-        self._handles.enter_context(register_module_forward_hook(self._after))
+    def listen(self, wanted: bool) -> None:
+        if wanted and not self._listening:
+            self._handles.enter_context(register_module_forward_pre_hook(self._before))
+            self._handles.enter_context(register_module_forward_hook(self._after))
+        elif not wanted:
+            self._handles.close()
+        self._listening = wanted
 
     def detach(self) -> None:
-        self._handles.close()
+        self.listen(False)
         self.outputs.clear()
         self.known.clear()
         self.stepped(self.clock)
@@ -121,7 +125,7 @@ class NetworkTap:
         said: list[torch.Tensor] = []
         module, place = head
         given = torch.as_tensor(observations).to(batch.like).reshape(-1, *batch.like.shape)
-        self._handles.close()
+        self.listen(False)
         try:
             with (
                 _untouched(batch.entry, module, given.device),
@@ -132,7 +136,7 @@ class NetworkTap:
                 if not said:
                     module(features)
         finally:
-            self.attach()
+            self.listen(True)
         return said[-1].double().cpu().numpy().ravel() if said and said[-1].numel() == len(given) else None
 
 

@@ -124,7 +124,7 @@ class LoopTap:
             self._networks = NetworkTap(self._ledger)
             self._audit = Audit(self._recording, self._networks, self._listed, self._outside)
             if not self.paused:
-                self._networks.attach()
+                self._networks.listen(True)
         space = getattr(env, "single_action_space", None) if self._tracks[id(env)].is_vector else None
         space = space or getattr(env, "action_space", None)
         actions = gym.spaces.flatdim(space) if isinstance(space, gym.Space) and space.is_np_flattenable else 16
@@ -222,6 +222,6 @@ class LoopTap:
                 self._hooks.remove()
                 self._hooks, self._resting = Hooks(), False
                 self._audit.begin_afresh(self._clock)
-                self._networks.attach()
+                self._networks.listen(True)
                 for family in self.families:
                     self.follow(family)

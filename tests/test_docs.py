@@ -1,0 +1,66 @@
+"""Each page's examples run, in order, in an empty folder."""
+
+import re
+import shlex
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from helpers import ROOT
+
+import rldiag
+from rldiag.checks.catalog import faults
+from rldiag.cli import main
+from rldiag.views.explanations import as_markdown
+
+PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+SCRIPTS = ROOT / "tests/loops/scripts"
+
+
+def text_of(name):
+    return PAGES[name].read_text(encoding="utf-8")
+
+
+def run_command(line):
+    arguments = shlex.split(line, comments=True)[1:]
+    if arguments[0] == "run":
+        Path("arenas.py").write_text((SCRIPTS / "arenas.py").read_text())
+        Path("train.py").write_text((SCRIPTS / "deque_dqn.py").read_text())
+        subprocess.run([sys.executable, "-m", "rldiag", *arguments], check=True)
+    elif arguments[0] != "lab":  # The browser's test starts that.
+        result = CliRunner().invoke(main, arguments, catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if re.search("```python|\nrldiag explain", text_of(name))])
+def test_the_examples_run(name, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for language, block in re.findall(r"```(python|sh)\n(.*?)```", text_of(name), re.DOTALL):
+        if language == "python":
+            exec(textwrap.dedent(block), namespace)
+        else:
+            for line in re.findall(r"^rldiag .*", block, re.MULTILINE):
+                run_command(line)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_the_links_lead_somewhere(name):
+    for file, anchor in re.findall(r"\]\((?!https://)([^)#]*)#?([^)]*)\)", text_of(name)):
+        target = PAGES[name].parent / (file or name)
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w-]", "", one.lower().replace(" ", "-")) for one in headings]
+
+
+def test_the_table_of_findings_is_the_checks_own():
+    assert text_of("findings.md").endswith(as_markdown(faults().values())), "run scripts/refresh_findings.py"
+
+
+def test_the_api_page_has_every_public_name():
+    assert not [name for name in (*rldiag.__all__, "EpisodeLogger") if f"`{name}" not in text_of("api.md")]
+    assert not [name for name in main.commands if f"`rldiag {name} " not in text_of("api.md")]

@@ -31,6 +31,8 @@ SIGNIFICANCE = 0.05
 CURVE_STEPS = 16_384
 PPO_SETTINGS = {"n_steps": 128, "batch_size": 256, "learning_rate": 1e-3}
 DQN_SETTINGS = {"learning_rate": 2e-3, "batch_size": 64, "target_update_interval": 256, "exploration_fraction": 0.2}
+# The check of close() makes the env again from its spec, which fails on any env under a Monitor.
+ONLY_STEPS = {"skip_render_check": True, "skip_close_check": True}
 Verdict = dict[str, bool]  # "noticed", "named", "wrong cause", "false alarm"
 
 
@@ -114,7 +116,7 @@ def main(seeds: int, csv_file: Path) -> None:
     tools: dict[str, Callable[[Case], Verdict]] = {
         "rldiag": by_rldiag,
         "SB3 check_env": lambda case: by_checker(sb3_check, case),
-        "Gymnasium check_env": lambda case: by_checker(lambda env: gymnasium_check(env, skip_render_check=True), case),
+        "Gymnasium check_env": lambda case: by_checker(lambda env: gymnasium_check(env, **ONLY_STEPS), case),
         "learning curves": Curves(seeds),
     }
     rows = []

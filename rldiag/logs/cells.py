@@ -6,14 +6,16 @@ from typing import Any
 
 _WRAPPED = re.compile(r"(?:[\w.]{1,40}\(|[\[( ])+([^\[\](),]*)[\]) ]*(?:,\s*(?:dtype|device|grad_fn)=.*)?[,\])]")
 _CALL = re.compile(r"np\.\w+\(|\)")
+_ACCOUNTED = re.compile(r"\(([\d.]+)\)")  # a spreadsheet's negative; Python's tuple would have a comma
+_SPACED = re.compile(r"[-+]?[1-9]\d{0,2}(?:[ \xa0\u202f]\d{3})+(?:[.,]\d*)?")
 _WORDS = {"true": 1.0, "false": 0.0}
 MISSING = {"", "none", "null", "n/a", "na", "#n/a", "-"}
 
 _NUMERAL = re.compile(r"\[?[-+]?([\d.,]+)(?:[eE][-+]?\d+)?\]?")
 _EITHER = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _FORMS = {
-    ".": re.compile(r"(?:\d*|\d{1,3}(?:,\d{3})+)(?:\.\d*)?"),
-    ",": re.compile(r"(?:\d*|\d{1,3}(?:\.\d{3})+)(?:,\d*)?"),
+    ".": re.compile(r"(?:\d*|[1-9]\d{0,2}(?:,\d{3})+)(?:\.\d*)?"),
+    ",": re.compile(r"(?:\d*|[1-9]\d{0,2}(?:\.\d{3})+)(?:,\d*)?"),
 }
 
 
@@ -27,6 +29,8 @@ def number(cell: Any) -> float | None:
         return None
     except ValueError:
         text = cell.strip()
+    if negative := _ACCOUNTED.fullmatch(text):
+        return number(f"-{negative[1]}")
     if len(text) < 200 and (inner := _WRAPPED.fullmatch(text)):
         return number(inner[1])
     return number(text.replace("−", "-")) if text.startswith("−") else _WORDS.get(text.lower())
@@ -40,6 +44,11 @@ def numbers(cell: Any) -> list[float] | None:
         return None
     found = [value for value in map(number, cell) if value is not None]
     return found if len(found) == len(cell) else None
+
+
+def ungrouped(cell: str) -> str:
+    """Without the spaces that some locales put between thousands."""
+    return "".join(cell.split()) if _SPACED.fullmatch(cell) else cell
 
 
 def decimal_marks(cells: Iterable[str]) -> set[str]:

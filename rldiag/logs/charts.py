@@ -30,6 +30,10 @@ def read_tensorboard(table: Table, stem: str, contents: Contents) -> None:
         table.columns[table.named(*names) or ""] for names in (("wall time", "wall_time"), ("step",), ("value",))
     )
     stamps = np.array([cells.number(cell) for cell in times], dtype=float)
+    if 2 * len(untimed := np.flatnonzero(np.isnan(stamps))) < len(stamps):
+        for row in untimed:  # Such as a spreadsheet's total.
+            contents.damage.append((f"line {table.lines[row]:,}", f"{times[row][:40]!r} is no wall time"))
+            values[row] = ""
     curves = progress.wide_curves({tag: values}, progress.steps_in([steps], len(steps)), table.lines, contents, stamps)
     contents.tracks = [Track(curves, name=run or stem)]
 
@@ -41,7 +45,8 @@ def read_wandb(table: Table, stem: str, contents: Contents) -> None:
     steps = progress.steps_in([columns.pop(axis)], contents.records)
     by_run: dict[str, dict[str, list[str]]] = {}
     for name, column in columns.items():
-        if not (name.endswith(_BOUNDS) and column == columns.get(name[: -len(_BOUNDS[0])])):
+        middle = columns.get(name[: -len(_BOUNDS[0])], []) if name.endswith(_BOUNDS) else []
+        if column != middle and list(map(cells.number, column)) != list(map(cells.number, middle)):
             run, _, tag = name.rpartition(" - ")
             by_run.setdefault(run or stem, {})[tag] = column
     for run, own in by_run.items():

@@ -88,7 +88,9 @@ def read(lines: list[str], header: Header, contents: Contents) -> Table:
     columns: dict[str, list[str]] = {}
     for place, name in enumerate(names):
         if name:
-            columns[f"{name} ({place + 1})" if name in columns else name] = [row[place] for row in rows]
+            columns[f"{name} ({place + 1})" if name in columns else name] = [
+                cells.ungrouped(row[place]) for row in rows
+            ]
     table = Table(columns, numbers)
     _use_decimal_points(table)
     contents.records = len(rows)

@@ -25,6 +25,8 @@ SAVED_AS = {
     "listed rewards": MONITOR.replace("1.5,3", "[1.5],3").replace("-2.25", "tensor(-2.25)"),
     "empty rows": MONITOR.replace("7\n", "7\n\n,,,\n"),
     "no last line break": MONITOR.rstrip(),
+    "spaced thousands": BODY.replace(",", ";").replace(".", ",").replace("1234,5", "1\xa0234,5"),
+    "negatives in brackets": MONITOR.replace("-2.25", "(2.25)"),
     "tabs": MONITOR.replace(",", "\t"),
 }
 
@@ -115,3 +117,11 @@ def test_past_a_limit_a_file_is_refused(tmp_path, monkeypatch, limit):
     evaluations(tmp_path, {1: 1}) if limit == "UNPACKED_BYTES" else write(tmp_path, "monitor.csv", MONITOR)
     with pytest.raises(ValueError, match="the limit of"):
         rldiag.load(tmp_path)
+
+
+def test_a_chart_s_export_after_a_spreadsheet(tmp_path):
+    text = "Wall time;Step;Value\n17.5;1 000;1,5\n18.5;2 000;-0,125\nTotal;3 000;1,38\n"
+    run = read_logs(write(tmp_path, "run-a-tag-loss.csv", text))
+    assert rows(run.scalars, "step", "value") == [(1000, 1.5), (2000, -0.125)] and list(run.damage.place) == ["line 4"]
+    run = read_logs(write(tmp_path, "chart.csv", "Step,a - x,a - x__MIN,a - x__MAX\n1,1.5E+00,1.5,2\n"))
+    assert rows(run.scalars, "tag", "value") == [("x", 1.5), ("x__MAX", 2)]

@@ -1,4 +1,4 @@
-# conda env create -f environment.yml && conda activate rldiag && jupyter lab notebooks/00_start_here.ipynb
+# conda env create -f environment.yml && conda activate rldiag && rldiag lab notebooks
 name: rldiag
 channels:
   - conda-forge

@@ -109,6 +109,23 @@ class Hooks:
             delattr(self._spied.pop(), "__getattribute__")
 
 
+class Gate:
+    """Tells an outermost call from those that wrappers and overrides make inside it."""
+
+    def __init__(self) -> None:
+        self.busy = False
+
+    def is_open(self, instance: Any) -> bool:
+        return not self.busy
+
+    def call(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.busy = True
+        try:
+            return method(*args, **kwargs)
+        finally:
+            self.busy = False
+
+
 def _subclass_made(base: Any, cls: type, **options: Any) -> None:
     super(base, cls).__init_subclass__(**options)
     for hooks in _open:

@@ -8,7 +8,7 @@ import pandas as pd
 from rldiag.checks.ledger import Ledger, Sighting
 from rldiag.evidence.arrays import brief
 from rldiag.evidence.logged import LoggedEvaluation, LoggedValue
-from rldiag.findings import Fault
+from rldiag.findings import Fault, counted
 
 _DUMP = "call logger.dump(num_timesteps) right after recording an evaluation"
 EVAL_STEP_DRIFT = Fault(
@@ -73,7 +73,7 @@ def _moved(moved: list[LoggedEvaluation]) -> Sighting:
     details = {
         "first at": _place(first),
         "logged": f"at step {first.written_step:,}",
-        "effect": f"points sit up to {drift.abs().max():,} steps {'too far right' if late else 'off'}",
+        "effect": f"points sit up to {counted(drift.abs().max(), 'steps')} {'too far right' if late else 'off'}",
     }
     return Sighting(summary, len(moved), details, evidence)
 

@@ -130,7 +130,7 @@ class Ledger:
         if sighting.alternatives:
             message += f"; this data can't tell that from {' or '.join(sighting.alternatives)}"
         details = {**sighting.details, "fix": fault.fix}
-        if fault.unless:
+        if fault.unless and fault.severity != "note":
             details["unless"] = fault.unless
         details["more"] = f"finding.evidence (DataFrame), notebooks/{fault.notebook}.ipynb"
         return Finding(fault.code, fault.severity, message, sighting.evidence, details, sighting.alternatives)

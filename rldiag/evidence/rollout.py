@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from rldiag.evidence.arrays import FLOAT32_EPS, Array, Parts
+from rldiag.evidence.endings import Endings
 
 
 @dataclass
@@ -39,7 +40,7 @@ class LogProbs:
 
 
 @dataclass
-class Rollout:
+class Rollout(Endings):
     rewards: Array  # (T, N) paid by the env on step t
     terminated: Array  # (T, N) step t ended the task
     truncated: Array  # (T, N) step t reached a time limit
@@ -59,26 +60,12 @@ class Rollout:
     standardised: bool = False  # the advantages are known to have been scaled and shifted
 
     @cached_property
-    def ended(self) -> Array:
-        """(T, N) step t ended an episode, in either way."""
-        return self.terminated | self.truncated
-
-    @cached_property
-    def timed_out(self) -> Array:
-        """(T, N) step t was cut by a time limit. A step that also terminates is a termination."""
-        return self.truncated & ~self.terminated
-
-    @cached_property
     def next_row_values(self) -> Array:
         """(T, N) values[t + 1]. After an ending, that is the next episode's first observation."""
         return np.concatenate([self.values[1:], self.values_after[None]])
 
     def ending(self, row: int, env: int) -> str:
-        if self.unreal is not None and self.unreal[row, env]:
-            return "no step"
-        if self.terminated[row, env]:
-            return "terminated"
-        return "truncated" if self.truncated[row, env] else ""
+        return "no step" if self.unreal is not None and self.unreal[row, env] else super().ending(row, env)
 
 
 def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:

@@ -1,9 +1,9 @@
 """Consecutive steps of N envs, beside what a replay memory gives for them. Row t is the t-th of T steps."""
 
 from dataclasses import dataclass
-from functools import cached_property
 
 from rldiag.evidence.arrays import Array, Parts, pick
+from rldiag.evidence.endings import Endings
 
 
 @dataclass
@@ -20,7 +20,7 @@ class Samples:
 
 
 @dataclass
-class Transitions:
+class Transitions(Endings):
     shown: Parts  # (T + 1, N, ...) what step t acted on; after an ending, the next episode's first observation
     actions: Array  # (T, N, ...) what the env received on step t
     rewards: Array  # (T, N)
@@ -49,19 +49,6 @@ class Transitions:
     def returned(self) -> Parts:
         """(T, N, ...) what step t returned: at an ending, the next episode's first observation."""
         return pick(self.shown, slice(1, None))
-
-    @cached_property
-    def ended(self) -> Array:
-        return self.terminated | self.truncated
-
-    @cached_property
-    def timed_out(self) -> Array:
-        return self.truncated & ~self.terminated
-
-    def ending(self, row: int, env: int) -> str:
-        if self.terminated[row, env]:
-            return "terminated"
-        return "truncated" if self.truncated[row, env] else ""
 
 
 @dataclass

@@ -27,9 +27,6 @@ class Curves:
     def rows(self, index: Any) -> "Curves":
         return Curves(self.tags, self.codes[index], self.steps[index], self.values[index], self.times[index])
 
-    def row_tags(self) -> Array:
-        return np.array(self.tags, dtype=object)[self.codes]
-
 
 def joined(pieces: list[Curves]) -> Curves:
     if len(pieces) == 1:

@@ -9,8 +9,6 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.text import Text
 
-Role = Literal["truth", "broken", "fixed"]
-
 # Okabe-Ito colours, and a line style each, so that the roles stay apart in any vision and in print.
 ROLES: dict[str, dict[str, Any]] = {
     "truth": {

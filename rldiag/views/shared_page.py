@@ -47,6 +47,6 @@ def _pictures(run: Run, hide: Anonymiser) -> Iterator[Picture]:
         yield plots.evaluation_timeline(evaluations).reworded(hide.text)
     if len(run.episodes):
         yield plots.episodes(run.episodes).reworded(hide.text)
-    longest = run.scalars.tag.value_counts().index
-    for tag in list(dict.fromkeys(tag for tag in (*run.restarts.tag, *longest) if tag in longest))[:MOST_CURVES]:
+    # Those that vary most often, since a log is full of constants and settings.
+    for tag in run.scalars.groupby("tag").value.nunique().nlargest(MOST_CURVES).index:
         yield plots.curve(run.scalars[run.scalars.tag == tag]).reworded(hide.text)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import gymnasium as gym
 import numpy as np
 
-from rldiag.capture.hooks import Hooks
+from rldiag.capture.hooks import Gate, Hooks
 from rldiag.capture.loop.rows import flat, keys_of
 from rldiag.capture.loop.tracks import Track, flags_of
 from rldiag.recording import Recording
@@ -50,7 +50,7 @@ class LoopTap:
         self._audit: Audit | None = None
         self._networks: NetworkTap | None = None
         self._clock = self._columns = self._updates = self._wakings = self._cuts = 0
-        self._busy = self._resting = False
+        self._gate, self._resting = Gate(), False
         self._optimisers: set[int] = set()  # those that have stepped since the last env step
         self._envs: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -73,8 +73,8 @@ class LoopTap:
     def follow(self, family: type) -> None:
         if family not in self.families:
             self.families.append(family)
-        self._hooks.on_family(family, "step", self._step, self._is_outermost, and_later=True)
-        self._hooks.on_family(family, "reset", self._reset, self._is_outermost, and_later=True)
+        self._hooks.on_family(family, "step", self._step, self._gate.is_open, and_later=True)
+        self._hooks.on_family(family, "reset", self._reset, self._gate.is_open, and_later=True)
 
     def _detach(self) -> None:
         self._hooks.remove()
@@ -88,16 +88,6 @@ class LoopTap:
             self.paused = True
             if self._networks:
                 self._networks.detach()
-
-    def _is_outermost(self, env: Any) -> bool:
-        return not self._busy
-
-    def _call(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._busy = True
-        try:
-            return method(*args, **kwargs)
-        finally:
-            self._busy = False
 
     def _track(self, env: Any) -> Track:
         if self._envs.get(id(env)) is not env:
@@ -132,7 +122,7 @@ class LoopTap:
 
     def _reset(self, env: Any, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         mask = (kwargs.get("options") or {}).get("reset_mask") if isinstance(kwargs.get("options"), dict) else None
-        result = self._call(reset, args, kwargs)
+        result = self._gate.call(reset, args, kwargs)
         with self._ledger.guarded("recording an env reset"):
             track = self._track(env)
             if not self.paused:
@@ -155,7 +145,7 @@ class LoopTap:
             if self._most_updates is not None and self._updates >= self._most_updates:
                 raise Enough
         if self._resting or self.paused:
-            result = self._call(step, args, kwargs)
+            result = self._gate.call(step, args, kwargs)
             if self._resting:
                 self._stepped_at_rest(env, result)
             return result
@@ -165,7 +155,7 @@ class LoopTap:
             if self._networks is None:
                 self._hook_torch(env)
             actions = flat(next(iter([*args, *kwargs.values()])), track.envs)
-        result = self._call(step, args, kwargs)
+        result = self._gate.call(step, args, kwargs)
         if actions is not None:
             with self._ledger.guarded("recording an env step"):
                 self._clock += 1
@@ -176,7 +166,7 @@ class LoopTap:
         return result
 
     def _optimiser_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
-        if self._busy or threading.get_ident() != self._thread or not (self._clock or self.paused):
+        if self._gate.busy or threading.get_ident() != self._thread or not (self._clock or self.paused):
             return
         first, is_new = not self._optimisers, id(optimiser) not in self._optimisers
         self._updates += first
@@ -206,7 +196,7 @@ class LoopTap:
                 self._hooks.on_class_of(env, "step", self._step, self._is_known_and_outermost)
 
     def _is_known_and_outermost(self, env: Any) -> bool:
-        return not self._busy and id(env) in self._tracks
+        return not self._gate.busy and id(env) in self._tracks
 
     def _stepped_at_rest(self, env: Any, result: tuple[Any, ...]) -> None:
         with self._ledger.guarded("recording an env step"):

@@ -8,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import VecEnv
 
-from rldiag.capture.hooks import Hooks
+from rldiag.capture.hooks import Gate, Hooks
 from rldiag.capture.sb3.member import Ending
 from rldiag.checks.ledger import Ledger
 from rldiag.evidence.arrays import Array, Parts, as_parts, pick
@@ -50,30 +50,20 @@ class EnvTap:
 
     def __init__(self, hooks: Hooks, ledger: Ledger, listener: Listener) -> None:
         self._hooks, self._ledger, self._listener = hooks, ledger, listener
-        self._busy = False
+        self._gate = Gate()
         self.hook_new_classes()
 
     def hook_new_classes(self) -> None:
-        self._hooks.on_family(gym.Env, "step", self._plain_step, self._is_outermost)
-        self._hooks.on_family(gym.Env, "reset", self._plain_reset, self._is_outermost)
-        self._hooks.on_family(VecEnv, "step", self._vector_step, self._is_outermost)
-        self._hooks.on_family(VecEnv, "reset", self._vector_reset, self._is_outermost)
-
-    def _is_outermost(self, env: Any) -> bool:
-        return not self._busy
-
-    def _call(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self._busy = True
-        try:
-            return method(*args, **kwargs)
-        finally:
-            self._busy = False
+        self._hooks.on_family(gym.Env, "step", self._plain_step, self._gate.is_open)
+        self._hooks.on_family(gym.Env, "reset", self._plain_reset, self._gate.is_open)
+        self._hooks.on_family(VecEnv, "step", self._vector_step, self._gate.is_open)
+        self._hooks.on_family(VecEnv, "reset", self._vector_reset, self._gate.is_open)
 
     def _vector_step(self, env: VecEnv, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._ledger.guarded("recording an env step"):
             self._listener.about_to_use(env, steps=True)
         actions = _copy_of_action(args, kwargs)
-        result = self._call(step, args, kwargs)
+        result = self._gate.call(step, args, kwargs)
         with self._ledger.guarded("recording an env step"):
             observations, rewards, dones, infos = result
             record = Step(actions, as_parts(observations), np.array(rewards), np.array(dones, dtype=bool))
@@ -85,14 +75,14 @@ class EnvTap:
     def _vector_reset(self, env: VecEnv, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with self._ledger.guarded("recording an env reset"):
             self._listener.about_to_use(env, steps=False)
-        result = self._call(reset, args, kwargs)
+        result = self._gate.call(reset, args, kwargs)
         with self._ledger.guarded("recording an env reset"):
             self._listener.was_reset(env, as_parts(result), result)
         return result
 
     def _plain_step(self, env: gym.Env, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         action = _copy_of_action(args, kwargs)
-        result = self._call(step, args, kwargs)
+        result = self._gate.call(step, args, kwargs)
         with self._ledger.guarded("recording an env step"):
             observation, reward, *flags, _ = result
             done = np.array([np.any(flags)])
@@ -100,7 +90,7 @@ class EnvTap:
         return result
 
     def _plain_reset(self, env: gym.Env, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = self._call(reset, args, kwargs)
+        result = self._gate.call(reset, args, kwargs)
         if isinstance(result, tuple):
             with self._ledger.guarded("recording an env reset"):
                 self._listener.was_reset(env, _batch_of_one(result[0]), result[0])

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from stable_baselines3.common.logger import DISABLED, Logger
 
-from rldiag.capture.hooks import Hooks
+from rldiag.capture.hooks import Gate, Hooks
 from rldiag.capture.sb3.metric_reads import MetricReads
 from rldiag.evidence.logged import LoggedValue
 from rldiag.recording import Recording
@@ -29,7 +29,7 @@ class LoggerTap:
         self._recording, self._model, self._context = recording, model, context
         self._reads = reads
         self._algorithms_keys: set[str] = set()
-        self._busy = False
+        self._gate = Gate()
         self._logger: Logger | None = None
         self._pending: dict[str, list[LoggedValue]] = {}  # several only where record_mean averages them
         self._everyday_keys: set[str] = set()  # recorded outside evaluations too, so no evaluation's result
@@ -38,16 +38,12 @@ class LoggerTap:
         hooks.on_family(Logger, "dump", self._dump, self._is_the_models)
 
     def _is_the_models(self, logger: Logger) -> bool:
-        return logger is vars(self._model).get("_logger") and not self._busy
+        return logger is vars(self._model).get("_logger") and not self._gate.busy
 
     def _call(self, logger: Logger, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if logger is not self._logger:
             self._logger, self._pending = logger, {}  # learn() made a new logger, and dropped the old one's.
-        self._busy = True
-        try:
-            return method(*args, **kwargs)
-        finally:
-            self._busy = False
+        return self._gate.call(method, args, kwargs)
 
     def _record(self, logger: Logger, record: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = self._call(logger, record, *args, **kwargs)

@@ -54,7 +54,7 @@ def _sheet(stream: list[Decision]) -> Sheet:
     def draw(axes: Axes) -> None:
         rows = len(stream)
         wanted = [0.0 if one.first_step else one.returned_size for one in stream]
-        axes.plot(wanted, label="right", **look.style("truth", rows))
+        axes.plot(wanted, label="truth", **look.style("truth", rows))
         role = "broken" if wrong.any() else "fixed"
         axes.plot([one.state_size for one in stream], label="used", **look.style(role, rows))
         axes.set_ylabel("norm of the state")

@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 
 from rldiag.evidence.arrays import brief
 from rldiag.evidence.logged import LoggedEvaluation
+from rldiag.findings import counted
 from rldiag.views import look
 from rldiag.views.sheets.sheet import Binder, Column, Sheet
 
@@ -41,7 +42,7 @@ def _sheet(evaluations: Sequence[LoggedEvaluation]) -> Sheet:
         elif one.written_step is None:
             fate = "No dump came afterwards, so the value was never written."
         elif moved[row]:
-            fate = f"The next dump stamped it {one.written_step:,}: off by {one.written_step - one.step:,} steps."
+            fate = f"The next dump stamped it {one.written_step:,}: off by {counted(one.written_step - one.step, 'steps')}."
         else:
             fate = "It was dumped at that same step."
         return [

@@ -104,7 +104,7 @@ def _sheet(rollout: Rollout, marks: Marks, env: int) -> Sheet:
     def draw(axes: Axes) -> None:
         rows = len(rollout.rewards)
         role = "broken" if marks.differs["advantage"].any() else "fixed"
-        axes.plot(marks.right[:, env], label="right", **look.style("truth", rows))
+        axes.plot(marks.right[:, env], label="truth", **look.style("truth", rows))
         axes.plot(rollout.advantages[:, env], label="stored", **look.style(role, rows))
         axes.set_ylabel("advantage")
 

@@ -79,7 +79,7 @@ def _sheet(steps: Transitions, marks: dict[str, Array], env: int) -> Sheet:
         }
         lines = pairs.get(name, ({"": steps.rewards}, {"": stored.rewards}))
         for label, role, parts in zip(
-            ("right", "sampled"), ("truth", "broken" if name else "fixed"), lines, strict=True
+            ("truth", "sampled"), ("truth", "broken" if name else "fixed"), lines, strict=True
         ):
             flat = np.hstack([part[:, env].reshape(len(part), -1) for part in parts.values()])
             axes.plot(flat.mean(axis=1), label=label, **look.style(role, len(flat)))

@@ -42,7 +42,8 @@ def _sheet(evaluations: Sequence[LoggedEvaluation]) -> Sheet:
         elif one.written_step is None:
             fate = "No dump came afterwards, so the value was never written."
         elif moved[row]:
-            fate = f"The next dump stamped it {one.written_step:,}: off by {counted(one.written_step - one.step, 'steps')}."
+            drift = counted(one.written_step - one.step, "steps")
+            fate = f"The next dump stamped it {one.written_step:,}: off by {drift}."
         else:
             fate = "It was dumped at that same step."
         return [

@@ -25,7 +25,9 @@ NBVAL = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=120"]
 def run(*command: str, **variables: str) -> int:
     # Kernels and tools are looked up on PATH, and must be the ones in .venv.
     path = os.pathsep.join([str(BIN), os.environ.get("PATH", "")])
-    with subprocess.Popen(command, cwd=ROOT, env={**os.environ, "PATH": path, **variables}) as process:
+    # The install leaves compiling to each module's first import, so that must be allowed to keep its work.
+    env = {**os.environ, "PATH": path, "PYTHONDONTWRITEBYTECODE": "", **variables}
+    with subprocess.Popen(command, cwd=ROOT, env=env) as process:
         while True:
             try:
                 return process.wait()
@@ -61,8 +63,9 @@ def test(extra: list[str]) -> int:
         "import rules": [str(BIN / "lint-imports")],
         "tests and notebooks": [*pytest, *NBVAL, "tests", "notebooks"],
     }
-    failed = [name for name, command in steps.items() if run(*command)]
-    if run(*pytest, "tests", "--ignore=tests/test_in_browser.py", PYTHONPATH=str(OLD_FOLDER)):
+    failed = [name for name, command in steps.items() if run(*command, OMP_NUM_THREADS="1")]
+    without_notebooks = ["tests", "--ignore=tests/test_in_browser.py"]
+    if run(*pytest, *without_notebooks, OMP_NUM_THREADS="1", PYTHONPATH=str(OLD_FOLDER)):
         failed.append(f"tests on {', '.join(OLD_VERSIONS)}")
     if failed:
         print("Failed:", ", ".join(failed))

@@ -66,8 +66,11 @@ def candidates(
     for held in holdings.arrays:
         if held.size <= 2 * len(steps) and layouts(held.size) and _varies(held.numbers):
             distinct.setdefault(held.numbers.astype(np.float32).tobytes(), held)
-    found = []
+    found: list[Candidate] = []
     for held in sorted(distinct.values(), key=lambda one: -min(one.size, len(steps)))[:MOST_ARRAYS]:
+        sums = (one for one in found if one.relation.proven and one.relation.gae_lambda > 0)
+        if any(len(one.layout.rows) >= 2 * held.size for one in sums):
+            break  # `identify` would pass over the rest, as mere parts.
         for layout, critic in product(layouts(held.size), critics):
             numbers, grid = layout.of_array(held.numbers), _grid(layout, critic)
             if np.isnan(grid.values[~grid.unreal]).any() or _agree_in_mid_episode(numbers, grid.rewards, grid.ended):

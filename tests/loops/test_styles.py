@@ -218,3 +218,13 @@ def test_a_sparse_env_that_repeats_itself(audit, command):
     assert audit(command, "sparse").ok
     report = audit(command, "sparse", *EDITS[command][CUT])
     assert report.codes == {CUT} and "replay memory," not in str(report), report
+
+
+@pytest.mark.parametrize("world", ["pole", "scripted"])
+@pytest.mark.parametrize("command", ["dropping_ppo NEXT_STEP", "dropping_ppo SAME_STEP"])
+def test_changed_observations_that_are_valued_after_the_rollout(audit, command, world):
+    changed = ("critic(torch.tensor(one)", "critic(torch.tensor(one / 2 - 1)", "critic(bx)", "critic(bx / 2 - 1)")
+    report = audit(command, world, *changed)
+    assert report.ok and CUT in passed(report), report
+    for code in (name for one, place, name in BROKEN if (one, place) == (command, world)):
+        assert audit(command, world, *changed, *EDITS[command][code]).codes == {code}

@@ -222,10 +222,17 @@ def _rollout(candidate: Candidate) -> tuple[Rollout, bool]:
     edges[-1] = True
     next_values = np.where(edges, layout.of_steps(critic.successors), shifted(values, 1, 0.0))
     # A script that changes its observations values some that we can't place. One of those may fit.
-    implied = (candidate.stored - rewards + values) / relation.gamma
+    carried = relation.gamma * relation.gae_lambda * shifted(candidate.stored, 1, 0.0)
+    rests = (
+        shifted(rewards, -1, np.nan),
+        shifted(rewards, 1, np.nan),
+        rewards + carried,
+        rewards,
+    )  # the right one last
     others = (shifted(values, 1, np.nan), values)
     tolerance = 8 * (critic.noise + 2e-7 * np.nan_to_num(np.abs(candidate.stored) + np.abs(rewards) + np.abs(values)))
-    for place in map(tuple, np.argwhere(np.isnan(next_values))) if len(critic.loose) else ():
+    unplaced = map(tuple, np.argwhere(np.isnan(next_values))) if len(critic.loose) else ()
+    for implied, place in product(((candidate.stored - rest + values) / relation.gamma for rest in rests), unplaced):
         nearest = critic.loose[np.abs(critic.loose - implied[place]).argmin()]
         is_new = not any(abs(nearest - one[place]) <= critic.noise for one in others)
         if abs(nearest - implied[place]) <= tolerance[place] and is_new:

@@ -107,7 +107,7 @@ class Audit:
         tracks = [track for track in self._tracks if track.columns[0] in steps.column]
         groups = [np.flatnonzero(np.isin(steps.column, track.columns)) for track in tracks[-4:]]
         groups += [np.arange(len(steps))] if len(tracks) > 1 else []
-        possible = list(critics(steps, list(self._networks.outputs)))
+        possible = list(critics(steps, list(self._networks.outputs), groups))
         found = advantages.candidates(holdings, steps, groups, possible, tracks[0].width, self._fractions)
         for track in tracks:
             track.remember_latest()

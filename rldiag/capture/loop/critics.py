@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice, product
 from typing import Any
 
 import numpy as np
@@ -49,7 +50,8 @@ class Critic:
             self.successors[wanted] = said[1:]
 
 
-def critics(steps: Steps, outputs: list[Output]) -> Iterator[Critic]:
+def critics(steps: Steps, outputs: list[Output], groups: list[Array]) -> Iterator[Critic]:
+    """Each of `groups` is the places in `steps` of one env, or of several."""
     by_head: dict[tuple[Any, int, int], list[Output]] = defaultdict(list)
     for output in outputs:
         if output.values is not None:
@@ -57,19 +59,32 @@ def critics(steps: Steps, outputs: list[Output]) -> Iterator[Critic]:
     keys = [keys_of(part) for part in (steps.acted_on, steps.successors, steps.following)]
     found: list[Critic] = []
     for said in sorted(by_head.values(), key=lambda some: -sum(one.rows for one in some))[: 4 * MOST_HEADS]:
-        critic = _critic(steps, keys, said)
-        enough = np.isfinite(critic.values).sum() >= min(len(steps) / 2, 8)
-        if enough and not any(np.array_equal(critic.values, other.values, equal_nan=True) for other in found):
-            found.append(critic)
+        placed = _critic(steps, keys, said, np.full(len(steps), np.nan))
+        guesses = () if np.isfinite(placed.values).all() else islice(_in_step_order(steps, said, groups), 2)
+        for critic in (placed, *(_critic(steps, keys, said, values) for values in guesses)):
+            enough = np.isfinite(critic.values).sum() >= min(len(steps) / 2, 8)
+            if enough and not any(np.array_equal(critic.values, other.values, equal_nan=True) for other in found):
+                found.append(critic)
     yield from found[:MOST_HEADS]
     yield Critic(None, *np.zeros((3, len(steps))))
 
 
-def _critic(steps: Steps, keys: list[Array], said: list[Output]) -> Critic:
+def _in_step_order(steps: Steps, said: list[Output], groups: list[Array]) -> Iterator[Array]:
+    """(R,) from each call on a whole rollout that the script has changed. The advantages must bear a guess out."""
+    for output, group in product(said, groups):
+        envs = len(np.unique(steps.column[group]))
+        if output.batch is None and output.values is not None and output.rows in (len(group), len(group) + envs):
+            values = np.full(len(steps), np.nan)
+            values[group] = output.values[: len(group)].double().cpu().numpy()
+            yield values
+
+
+def _critic(steps: Steps, keys: list[Array], said: list[Output], values: Array) -> Critic:
+    """`values` (R,) has those that are known already."""
     numbers = [one.values.double().cpu().numpy() for one in said if one.values is not None]
     starts = np.flatnonzero(np.diff(steps.clock, prepend=-1))
     by_clock = {int(steps.clock[a]): slice(a, b) for a, b in zip(starts, [*starts[1:], len(steps)], strict=True)}
-    values, gaps, loose = np.full(len(steps), np.nan), [0.0], []
+    gaps, loose = [0.0], []
     table: dict[int, float] = {}
     for output, row in zip(said, numbers, strict=True):
         # The last call before a step is the one that acted, even if the script changed the observation for it.

@@ -107,7 +107,8 @@ class NetworkTap:
 
     def _enter(self, head: tuple[Any, int], tensor: torch.Tensor) -> None:
         batch, size = self._batch, tensor.numel()
-        if batch is not None and size % len(batch.keys):
+        # One number for each of many more rows comes from some later input, which we didn't recognise.
+        if batch and (size % len(batch.keys) or (tensor.shape[-1:] == (1,) and size != len(batch.keys))):
             batch = None
         rows = len(batch.keys) if batch else size // max(1, tensor.shape[-1]) if tensor.ndim else 1
         if not rows or size // rows > self.widest_output or (batch is None and not tensor.ndim):

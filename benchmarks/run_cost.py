@@ -13,7 +13,7 @@ import click
 from pairs import compare
 
 SCRIPTS = Path(__file__).resolve().parent.parent / "tests" / "loops" / "scripts"
-LENGTHENED = {"tensors_ppo.py": ("range(3)", "range(1700)"), "deque_dqn.py": ("range(400)", "range(90_000)")}
+LENGTHENED = {"tensors_ppo.py": ("range(3)", "range(2800)"), "deque_dqn.py": ("range(400)", "range(90_000)")}
 
 
 def timed(*command: str) -> float:
@@ -25,10 +25,11 @@ def timed(*command: str) -> float:
 
 @click.command()
 @click.option("--pairs", default=3, help="The median is of this many pairs of runs.")
-def main(pairs: int) -> None:
+@click.option("--only", default="", help="Run only the scripts whose name holds this text.")
+def main(pairs: int, only: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(SCRIPTS / "arenas.py", folder)
-        for name, edit in LENGTHENED.items():
+        for name, edit in (one for one in LENGTHENED.items() if only in one[0]):
             script = Path(folder, name)
             script.write_text((SCRIPTS / name).read_text().replace(*edit))
             compare(name, partial(timed, str(script)), partial(timed, "-m", "rldiag", "run", str(script)), pairs)

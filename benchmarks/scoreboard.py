@@ -23,7 +23,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 from tqdm import tqdm
 
 import rldiag
-from rldiag.capture.hooks import Hooks
+from rldiag.capture.hooks import Gate, Hooks
 from rldiag.cases.case import Case
 from rldiag.cases.catalog import CASES
 
@@ -46,12 +46,10 @@ def by_rldiag(case: Case) -> Verdict:
 def replayed(case: Case, broken: bool) -> tuple[list[gym.Env], list[float]]:
     """The envs that a case steps, with their wrappers, and the return of each episode."""
     totals: dict[gym.Env, float] = defaultdict(float)
-    returns, inside = [], []
+    returns, gate = [], Gate()
 
     def step(env: gym.Env, method: Callable[..., Any], action: Any) -> Any:
-        inside.append(env)
-        result = method(action)
-        inside.clear()
+        result = gate.call(method, (action,), {})
         totals[env] += float(result[1])
         if result[2] or result[3]:
             returns.append(totals[env])
@@ -59,7 +57,7 @@ def replayed(case: Case, broken: bool) -> tuple[list[gym.Env], list[float]]:
         return result
 
     hooks = Hooks()
-    hooks.on_family(gym.Env, "step", step, lambda env: not inside)
+    hooks.on_family(gym.Env, "step", step, gate.is_open)
     with patch("rldiag.cases.stock.SubprocVecEnv", DummyVecEnv):
         case.record(broken)
     hooks.remove()

@@ -49,7 +49,7 @@ def serve(folder: Path, options: Sequence[str]) -> None:
     """On loopback, with Jupyter's token. Returns when the server stops."""
     from jupyterlab.labapp import LabApp
 
-    ours = {"--ServerApp.ip": "127.0.0.1", "--LabApp.default_url": f"/lab/tree/{FIRST}"}
+    ours = ["--ServerApp.ip=127.0.0.1", f"--LabApp.default_url=/lab/tree/{FIRST}"]
     as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
     os.chdir(folder)
-    LabApp.launch_instance([*(f"{name}={value}" for name, value in ours.items()), *as_root, *options])
+    LabApp.launch_instance([*ours, *as_root, *options])

@@ -45,9 +45,12 @@ def read_wandb(table: Table, stem: str, contents: Contents) -> None:
     steps = progress.steps_in([columns.pop(axis)], contents.records)
     by_run: dict[str, dict[str, list[str]]] = {}
     for name, column in columns.items():
-        middle = columns.get(name[: -len(_BOUNDS[0])], []) if name.endswith(_BOUNDS) else []
-        if column != middle and list(map(cells.number, column)) != list(map(cells.number, middle)):
+        if not (name.endswith(_BOUNDS) and _same_numbers(column, columns.get(name[: -len(_BOUNDS[0])], []))):
             run, _, tag = name.rpartition(" - ")
             by_run.setdefault(run or stem, {})[tag] = column
     for run, own in by_run.items():
         contents.tracks.append(Track(progress.wide_curves(own, steps, table.lines, contents), name=run))
+
+
+def _same_numbers(one: list[str], other: list[str]) -> bool:
+    return one == other or list(map(cells.number, one)) == list(map(cells.number, other))

@@ -124,16 +124,20 @@ class Stepper:
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
         """The widget, and a still of it for readers with no kernel."""
+        png = _picture(self._sheet, self.slider.value).as_base64()
         return {
             **self.widget._repr_mimebundle_(),
             "text/plain": repr(self),
-            "image/png": _picture(self._sheet, self.slider.value).as_base64(),
-            "text/html": still(self._sheet, self.slider.value, "Run this cell to get the slider."),
+            "image/png": png,
+            "text/html": _still(self._sheet, self.slider.value, png, "Run this cell to get the slider."),
         }
 
 
-def still(sheet: Sheet, row: int, caption: str = "") -> str:
-    png = _picture(sheet, row).as_base64()
+def still(sheet: Sheet, row: int) -> str:
+    return _still(sheet, row, _picture(sheet, row).as_base64(), caption="")
+
+
+def _still(sheet: Sheet, row: int, png: str, caption: str) -> str:
     return fill("still.html", title=sheet.title, png=png, width=WIDTH_PX, rows=_table(sheet, row), caption=caption)
 
 

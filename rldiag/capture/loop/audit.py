@@ -135,7 +135,7 @@ class Audit:
 
     def _count(self, steps: Steps) -> None:
         self._steps += len(steps)
-        cuts = int(np.count_nonzero(steps.truncated & ~steps.terminated))
+        cuts = int(np.count_nonzero(steps.timed_out))
         self.saw_time_limit |= cuts > 0
         real = int(np.count_nonzero(~steps.only_reset))
         self._ledger.seen.update(steps=real, terminations=int(steps.terminated.sum()), truncations=cuts)
@@ -167,7 +167,7 @@ class Audit:
             taken = "; ".join(f"`{name}` for the {role}" for role, name in found.taken.items())
             naming.tell(self._ledger, f"{taken}, of a replay memory")
         newest = int(found.steps.clock[-1])
-        recorded = Steps.joined(list(_after(track, self._memory_clock))[::-1] or [found.steps[:0]])
+        recorded = Steps.joined(_after(track, self._memory_clock)[::-1] or [found.steps[:0]])
         self._enter_unstored_resets(recorded[recorded.clock <= newest], found)
         self._count(found.steps[found.steps.clock > self._memory_clock])
         self._memory, self._memory_clock, self._track, self._calls = found, newest, track, track.calls
@@ -185,21 +185,21 @@ class Audit:
 
     def _wants_a_minibatch(self, steps: Steps) -> bool:
         is_open = self._flags_apart and self._minibatches < MOST_MINIBATCHES
-        return is_open and bool((steps.truncated & ~steps.terminated).any())
+        return is_open and bool(steps.timed_out.any())
 
     def _examine_minibatch(self, frame: FrameType) -> None:
         """A memory that keeps the two endings apart may still merge them when it samples."""
         assert self._memory is not None
         steps = self._memory.steps
-        cut = steps.truncated & ~steps.terminated
         if not self._wants_a_minibatch(steps):
             return
+        cut = keys_of(steps.acted_on[steps.timed_out])
         batches = (one.batch.keys for one in self._networks.outputs if one.batch and one.trained is not None)
-        keys = next((one for one in batches if np.isin(one, keys_of(steps.acted_on[cut])).any()), None)
+        keys = next((one for one in batches if np.isin(one, cut).any()), None)
         if keys is not None:
             self._minibatches += 1
             if name := memory.ends_at_time_limits(frames.search(frame, self._outside), keys, steps):
-                autoreset.examine_targets(name, int(np.isin(keys, keys_of(steps.acted_on[cut])).sum()), self._ledger)
+                autoreset.examine_targets(name, int(np.isin(keys, cut).sum()), self._ledger)
 
     def _enter_resets(self, steps: Steps, outputs: list[Output], one_rollout: bool) -> None:
         if steps.only_reset.any() and not steps.only_reset.all():

@@ -123,8 +123,7 @@ def _read(
 
 def terminal_flags(memory: Memory) -> tuple[Array | None, bool]:
     """(R,) the rows that the memory marks as terminal, and whether it could also tell the two endings apart."""
-    steps = memory.steps
-    timed_out = steps.truncated & ~steps.terminated
+    steps, timed_out = memory.steps, memory.steps.timed_out
     merged, apart = memory.column_like(steps.ended), memory.column_like(steps.terminated)
     excuse = timed_out.any() and (memory.column_like(timed_out) or memory.column_like(steps.truncated))
     if merged is not None and timed_out.any() and not (apart and steps.terminated.any()):

@@ -64,7 +64,7 @@ def relations(stored: Array, grid: Grid, fractions: Sequence[float], may_be_stan
 
     # Most arrays fail even the loosest linear account, which is quick to see.
     loosest = at(sets[-1], stored, *rewards, grid.values, next_values, following, np.ones_like(stored))
-    if len(loosest) and _solve(loosest[:, 1:], loosest[:, 0], np.zeros(7), 4 * tolerance) is None:
+    if len(loosest) and _solve(loosest[:, 1:], loosest[:, 0], 4 * tolerance) is None:
         return []
     for standardised in (False, True) if may_be_standardised else (False,):
         for reward, rows in product(rewards, sets):
@@ -90,7 +90,7 @@ def _plain(table: Array, has_critic: bool, fractions: Sequence[float], tolerance
     for scales in (False, True):
         columns = [following, *([next_value] if has_critic else []), *([reward] if scales else [])]
         matrix = np.stack(columns, axis=1)
-        solution = _solve(matrix, stored + value - reward, np.zeros(len(columns)), tolerance)
+        solution = _solve(matrix, stored + value - reward, tolerance)
         if solution is None or np.linalg.matrix_rank(matrix) < len(columns):
             continue
         trace, gamma, scale = solution[0], solution[int(has_critic)], 1 + solution[-1] * scales
@@ -106,15 +106,15 @@ def _plain(table: Array, has_critic: bool, fractions: Sequence[float], tolerance
 def _affine(table: Array, has_critic: bool, fractions: Sequence[float], tolerance: float) -> list[Relation]:
     stored, reward, value, next_value, following = table.T
     matrix = np.stack([following, reward - value, next_value, np.ones_like(stored)], axis=1)
-    solution = _solve(matrix, stored, np.zeros(4), tolerance)
+    solution = _solve(matrix, stored, tolerance)
     if solution is None or len(table) < 4 + SPARE_ROWS or (has_critic and solution[1] <= 0):
         return []
     gamma = solution[2] / solution[1] if has_critic else solution[0]
     return _in_range(gamma, solution[0], fractions, standardised=True, proven=True)
 
 
-def _solve(matrix: Array, target: Array, start: Array, tolerance: float) -> Array | None:
-    solution = start + np.linalg.lstsq(matrix, target - matrix @ start, rcond=None)[0]
+def _solve(matrix: Array, target: Array, tolerance: float) -> Array | None:
+    solution = np.linalg.lstsq(matrix, target, rcond=None)[0]
     return solution if np.abs(matrix @ solution - target).max() <= tolerance else None
 
 

@@ -121,7 +121,7 @@ class LoopTap:
         self._networks.widest_output = max(self._networks.widest_output, 2 * actions + 1)
 
     def _reset(self, env: Any, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        mask = (kwargs.get("options") or {}).get("reset_mask") if isinstance(kwargs.get("options"), dict) else None
+        mask = options.get("reset_mask") if isinstance(options := kwargs.get("options"), dict) else None
         result = self._gate.call(reset, args, kwargs)
         with self._ledger.guarded("recording an env reset"):
             track = self._track(env)

@@ -45,6 +45,10 @@ class Steps:
     def ended(self) -> Array:
         return self.terminated | self.truncated
 
+    @property
+    def timed_out(self) -> Array:
+        return self.truncated & ~self.terminated
+
 
 class Track:
     def __init__(self, first_column: int, envs: int, is_vector: bool, mode: object) -> None:

@@ -7,6 +7,8 @@ from typing import Literal
 
 import pandas as pd
 
+from rldiag.evidence.saved import saved
+
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
 
@@ -25,6 +27,7 @@ class Fault:
     within: str = "at"  # "at 3 of 4 episode ends", "in 1 of 2 files"
 
 
+@saved("Finding")
 @dataclass(frozen=True, eq=False)
 class Finding:
     code: str
@@ -40,6 +43,7 @@ class Finding:
         return "\n".join(lines)
 
 
+@saved("Passed")
 @dataclass(frozen=True)
 class Passed:
     code: str
@@ -47,12 +51,14 @@ class Passed:
     unit: str
 
 
+@saved("Skipped")
 @dataclass(frozen=True)
 class Skipped:
     code: str
     reason: str
 
 
+@saved("Crashed")
 @dataclass(frozen=True)
 class Crashed:
     code: str  # the check, or the part of the recorder, that raised

@@ -25,13 +25,12 @@ from rldiag.checks.advantages.check import AdvantageCheck
 from rldiag.checks.ledger import Ledger, Outcome
 from rldiag.evidence import archive, versions
 from rldiag.evidence.arrays import size_in_bytes
-from rldiag.evidence.conditions import Clues, Habits, Viewing
+from rldiag.evidence.conditions import Habits, Viewing
 from rldiag.evidence.decisions import Decision, StatefulCall
 from rldiag.evidence.episodes import Cast, Episode, Resumption
 from rldiag.evidence.logged import LoggedEvaluation, LoggedValue, Reading
-from rldiag.evidence.rollout import BufferRows, LogProbs, Rollout
-from rldiag.evidence.transitions import Samples, Seam, Transitions
-from rldiag.findings import Crashed, Finding, Passed, Skipped
+from rldiag.evidence.rollout import LogProbs, Rollout
+from rldiag.evidence.transitions import Seam, Transitions
 
 DEFAULT_BUDGET_MB = 64.0
 # Small pieces are checked in batches: it costs less, and more data tells more causes apart.
@@ -44,12 +43,7 @@ CALL_TO_ADD = (
 )
 FIRST_ROLLOUTS = 16
 FIRST_ROWS = 2048  # of predictions, and of the user's logged values
-# These names, and the fields of these classes, are the saved format. A new field needs a default.
 SAVED = ("rollouts", "transitions", "decisions", "evaluated", "values", "readings", "viewings", "versions")
-SAVED_CLASSES = (
-    *(Rollout, BufferRows, Transitions, Samples, Decision, LoggedValue, Reading, Viewing, Clues),
-    *(Outcome, Finding, Passed, Skipped, Crashed),
-)
 
 
 class Recording:
@@ -87,7 +81,7 @@ class Recording:
 
     @classmethod
     def open(cls, path: Path) -> "Recording":
-        content, recording = archive.read(path, SAVED_CLASSES), cls()
+        content, recording = archive.read(path), cls()
         for name in SAVED:
             setattr(recording, name, content.get(name, getattr(recording, name)))
         recording._saved_outcome = content["outcome"]

@@ -8,6 +8,7 @@ from typing import SupportsInt
 
 import pandas as pd
 
+from rldiag.evidence.saved import saved
 from rldiag.findings import SEVERITIES, Crashed, Fault, Finding, Passed, Skipped, counted
 
 EVIDENCE_ROWS = 1000
@@ -25,6 +26,7 @@ class Sighting:
     alternatives: tuple[str, ...] = ()
 
 
+@saved("Outcome")
 @dataclass
 class Outcome:
     findings: list[Finding]

@@ -6,13 +6,14 @@ import os
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Iterable
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
+
+from rldiag.evidence.saved import CLASSES, NAMES, RENAMED
 
 VERSION = 1
 MANIFEST, BLOCK = "rldiag-recording.json", "arrays.bin"
@@ -42,14 +43,14 @@ def write(path: Path, content: Any) -> None:
         os.replace(draft, path)
 
 
-def read(path: Path, classes: Iterable[type]) -> dict[str, Any]:
-    """Only dataclasses among `classes` are built."""
+def read(path: Path) -> dict[str, Any]:
+    """Only the classes that are marked as `saved` are built."""
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(entry.file_size for entry in archive.infolist())
             manifest = json.loads(archive.read(MANIFEST)) if size <= LARGEST_BYTES else None
             if manifest is not None and manifest["version"] <= VERSION:
-                return dict(_decoded(manifest["content"], archive.read(BLOCK), {cls.__name__: cls for cls in classes}))
+                return dict(_decoded(manifest["content"], archive.read(BLOCK)))
     except (
         zipfile.BadZipFile,
         zlib.error,
@@ -79,8 +80,9 @@ def _encoded(value: Any, block: bytearray) -> Any:
         cells = value.astype(object).where(value.notna(), None)
         return {"table": [[name, str(value[name].dtype), _encoded(list(cells[name]), block)] for name in value]}
     if is_dataclass(value):
-        held = {field.name: _encoded(getattr(value, field.name), block) for field in fields(value)}
-        return {"record": [type(value).__name__, held]}
+        renamed, names = RENAMED[type(value)], (field.name for field in fields(value))
+        held = {renamed.get(name, name): _encoded(getattr(value, name), block) for name in names}
+        return {"record": [NAMES[type(value)], held]}
     if isinstance(value, dict):
         return {"mapping": {key: _encoded(item, block) for key, item in value.items()}}
     if isinstance(value, list | tuple | np.ndarray):
@@ -89,9 +91,9 @@ def _encoded(value: Any, block: bytearray) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _decoded(value: Any, block: bytes, classes: dict[str, type]) -> Any:
+def _decoded(value: Any, block: bytes) -> Any:
     def inner(item: Any) -> Any:
-        return _decoded(item, block, classes)
+        return _decoded(item, block)
 
     match value:
         case {"array": [dtype, shape, start]}:
@@ -99,7 +101,8 @@ def _decoded(value: Any, block: bytes, classes: dict[str, type]) -> Any:
         case {"table": columns}:
             return pd.DataFrame({name: pd.Series(inner(cells), dtype=dtype) for name, dtype, cells in columns})
         case {"record": [name, dict(held)]}:
-            return classes[name](**{field: inner(item) for field, item in held.items()})
+            ours = {theirs: field for field, theirs in RENAMED[CLASSES[name]].items()}
+            return CLASSES[name](**{ours.get(field, field): inner(item) for field, item in held.items()})
         case {"mapping": dict(items)}:
             return {key: inner(item) for key, item in items.items()}
         case {"tuple": items}:

@@ -3,8 +3,10 @@
 from dataclasses import dataclass, field
 
 from rldiag.evidence.arrays import Array
+from rldiag.evidence.saved import saved
 
 
+@saved("Clues")
 @dataclass
 class Clues:
     """What a model without its training env still shows of it. Arrays are (N, D)."""
@@ -16,6 +18,7 @@ class Clues:
     input_sizes: Array | None = None  # (D,) the root mean square of each input, as the optimiser's state shows it
 
 
+@saved("Viewing")
 @dataclass
 class Viewing:
     """B observations that a policy acted on outside training, each flattened to D numbers. Arrays are (B, D)."""

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from rldiag.evidence.arrays import Array, Parts
+from rldiag.evidence.saved import saved
 
 # "returned" is the state that the policy last returned for this env; "other" is any other nonzero state.
 GivenState = Literal["none", "zeros", "returned", "other"]
@@ -19,6 +20,7 @@ class StatefulCall:
     error: str  # what the call raised, if anything
 
 
+@saved("Decision")
 @dataclass(slots=True)
 class Decision:
     """One action that a recurrent policy chose for one env."""

@@ -3,9 +3,12 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from rldiag.evidence.saved import saved
+
 Fate = Literal["written", "overwritten", "never written"]
 
 
+@saved("LoggedValue")
 @dataclass(slots=True)
 class LoggedValue:
     key: str
@@ -31,6 +34,7 @@ class LoggedEvaluation:
     run: str = ""  # where it comes from a folder of runs
 
 
+@saved("Reading")
 @dataclass(slots=True)
 class Reading:
     """A value that a callback logged after it had looked at an env that had just reset itself."""

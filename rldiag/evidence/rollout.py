@@ -8,8 +8,10 @@ import numpy as np
 
 from rldiag.evidence.arrays import FLOAT32_EPS, Array, Parts
 from rldiag.evidence.endings import Endings
+from rldiag.evidence.saved import saved
 
 
+@saved("BufferRows")
 @dataclass
 class BufferRows:
     """The rest of a learner's buffer, beside what the env showed and received on the same rows."""
@@ -39,6 +41,7 @@ class LogProbs:
     comparable: Array  # nothing but the action could make `collecting` differ from `stored`
 
 
+@saved("Rollout")
 @dataclass
 class Rollout(Endings):
     rewards: Array  # (T, N) paid by the env on step t

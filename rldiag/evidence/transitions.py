@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 from rldiag.evidence.arrays import Array, Parts, pick
 from rldiag.evidence.endings import Endings
+from rldiag.evidence.saved import saved
 
 
+@saved("Samples")
 @dataclass
 class Samples:
     """What sampling gives for each row. Every array is (T, N, ...)."""
@@ -19,6 +21,7 @@ class Samples:
     discounts: Array | None = None  # on that value, where a sample spans several steps
 
 
+@saved("Transitions")
 @dataclass
 class Transitions(Endings):
     shown: Parts  # (T + 1, N, ...) what step t acted on; after an ending, the next episode's first observation

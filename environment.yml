@@ -19,6 +19,7 @@ dependencies:
   - scipy
   - tensorboard
   - tqdm
+  - wrapt
   - pip
   - pip:
       - stable-baselines3

@@ -5,6 +5,8 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,13 +14,15 @@ from typing import TYPE_CHECKING, Any
 import pandas as pd
 
 from rldiag.capture.arrays import rollout_from_arrays
-from rldiag.checks import evaluation_curves, log_files
-from rldiag.checks.ledger import Ledger
+from rldiag.capture.locations import running_line
+from rldiag.checks import evaluation_curves
+from rldiag.checks.engine import Engine
 from rldiag.evidence import archive, tidy
 from rldiag.evidence.run import Run
 from rldiag.findings import counted
 from rldiag.recording import DEFAULT_BUDGET_MB, Recording
 from rldiag.report import Report
+from rldiag.verdicts import Verdicts
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,31 +38,22 @@ def watch(
 
     Every env that the model is evaluated on inside the block is seen, `eval_env` among them. All of the run
     is checked; `budget_mb` bounds only what is kept for `step_through`. With no model, it audits the
-    hand-written torch loop in the block, or any SB3 model that is used there.
+    hand-written torch loop in the block, and each SB3 model that is used there.
     """
     if model is not None:
         _require_model(model, "model must be a Stable-Baselines3 or sb3-contrib model, such as PPO(...)")
     if not (isinstance(budget_mb, int | float) and budget_mb > 0):
         raise ValueError(f"budget_mb must be a positive number of megabytes, but it is {budget_mb!r}.")
-    recording = Recording(budget_mb)
-    watcher: AbstractContextManager[Any]
-    if model is None:
-        from rldiag.capture import program
-
-        watcher = program.watching(recording)
-    else:
-        from rldiag.capture.sb3.watcher import Watcher, require_env
-
-        if eval_env is not None:
-            require_env(eval_env, "eval_env")
-        watcher = Watcher(model, recording)
+    if model is not None and eval_env is not None:
+        _require_env(eval_env, "eval_env")
+    from rldiag.capture.session import Session
 
     @contextmanager
-    def watching() -> Iterator[Recording]:
-        with watcher:
+    def watching(recording: Recording) -> Iterator[Recording]:
+        with Session(partial(Engine, recording), model):
             yield recording
 
-    return watching()
+    return watching(Recording(budget_mb))
 
 
 def check(subject: Any) -> Report:
@@ -68,14 +63,17 @@ def check(subject: Any) -> Report:
     """
     evidence = _evidence_of(subject)
     if isinstance(evidence, Recording):
-        return Report(evidence.outcome(), evidence)
+        return Report(Verdicts.of(evidence), evidence)
     from rldiag.logs.formats import LOOKED_FOR
 
-    ledger = Ledger(remarks=list(evidence.notes))
-    log_files.examine(evidence, ledger)
-    if evidence.files.empty:
-        ledger.skip(list(ledger.faults.values()), f"no log was found; rldiag looked for {LOOKED_FOR}")
-    return Report(ledger.outcome(), evidence)
+    engine = Engine(Recording(), f"the logs in {evidence._name}" if evidence._name else "logs")
+    engine.out_of_scope = "log files don't show it; use rldiag.check(model), rldiag.watch or rldiag run"
+    engine.seen.update(evidence.tally())
+    engine.remarks += evidence.notes
+    engine.expect(f"no log was found; rldiag looked for {LOOKED_FOR}", Run)
+    if len(evidence.files):
+        engine.add(evidence)
+    return Report(engine.outcome(), evidence)
 
 
 def check_eval(
@@ -101,11 +99,14 @@ def check_eval(
             raise ValueError(f"{name} must be a whole number from {least} up, but it is {value!r}.")
     if not (evaluate is None or callable(evaluate)):
         raise TypeError(f"evaluate must be a function of a model and an env, but it is {_kind(evaluate)}.")
-    from rldiag.capture.sb3 import ladder
+    _require_env(eval_env, "eval_env")
+    if train_env is not None:
+        _require_env(train_env, "train_env")
     from rldiag.eval_report import EvalReport
+    from rldiag.probes import eval_gap
 
     options = {"deterministic": deterministic, "episodes": episodes, "seed": int(seed), "max_steps": max_steps}
-    return EvalReport(*ladder.measure(model, eval_env, train_env, evaluate, **options))
+    return EvalReport(*eval_gap.measure(model, eval_env, train_env, evaluate, **options))
 
 
 def load(path: str | os.PathLike[str]) -> Run:
@@ -123,7 +124,7 @@ def read_logs(path: str | os.PathLike[str]) -> Run:
         raise TypeError(f"path must be a file or folder's path, but it is {_kind(path)}.")
     from rldiag.logs import folder
 
-    return folder.load(Path(path).expanduser())
+    return replace(folder.load(Path(path).expanduser()), _name=Path(path).expanduser().resolve().name)
 
 
 def check_rollout(
@@ -152,13 +153,11 @@ def check_rollout(
         "advantages": advantages,
     }
     rollout = rollout_from_arrays(arrays, gamma, gae_lambda)
-    recording = Recording()
-    recording.ledger.seen.update(
-        steps=rollout.rewards.size,
-        terminations=int(rollout.terminated.sum()),
-        truncations=int(rollout.timed_out.sum()),
-    )
-    recording.add_rollout(rollout)
+    engine = Engine(recording := Recording(), "the arrays of a rollout")
+    engine.location, engine.required, engine.out_of_scope = running_line(), ("targets",), "only arrays were given"
+    engine.seen.update(steps=rollout.rewards.size, terminations=int(rollout.terminated.sum()))
+    engine.seen["truncations"] = int(rollout.timed_out.sum())
+    engine.add(replace(rollout, location=engine.location))
     return check(recording)
 
 
@@ -181,7 +180,7 @@ def to_dataframe(subject: Any) -> pd.DataFrame:
     A recording's table has what the env did, and what was stored in the columns named `stored_*`.
     """
     owned = (getattr(subject, name, None) for name in ("rollout_buffer", "replay_buffer"))
-    buffer = next((one for one in owned if one is not None), subject)
+    buffer = next((held for held in owned if held is not None), subject)
     buffers = sys.modules.get("stable_baselines3.common.buffers")
     if buffers is not None and isinstance(buffer, buffers.BaseBuffer):
         from rldiag.capture.sb3.buffer_table import table_of
@@ -232,9 +231,9 @@ def _evidence_of(subject: Any) -> Recording | Run:
         path = Path(subject).expanduser()
         return Recording.open(path) if archive.is_archive(path) else read_logs(path)
     _require_model(subject, "subject must be a recording from rldiag.watch, an SB3 model or a path")
-    from rldiag.capture.sb3 import trial
+    from rldiag.probes import dry_run
 
-    return trial.record(subject)
+    return dry_run.record(subject)
 
 
 def _require_model(model: Any, expected: str) -> None:
@@ -242,6 +241,13 @@ def _require_model(model: Any, expected: str) -> None:
     base = sys.modules.get("stable_baselines3.common.base_class")
     if base is None or not isinstance(model, base.BaseAlgorithm):
         raise TypeError(f"{expected}, but it is {_kind(model)}.")
+
+
+def _require_env(env: Any, name: str) -> None:
+    from gymnasium import Env
+
+    if not isinstance(env, (Env, sys.modules["stable_baselines3.common.vec_env"].VecEnv)):
+        raise TypeError(f"{name} must be a Gymnasium env or an SB3 VecEnv, but it is {_kind(env)}.")
 
 
 def _kind(value: Any) -> str:

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 
 import click
@@ -11,6 +12,8 @@ import click
 from rldiag import api
 from rldiag import lab as notebooks
 from rldiag.checks.catalog import faults
+from rldiag.checks.engine import Engine
+from rldiag.recording import Recording
 from rldiag.report import Report
 from rldiag.views import explanations
 
@@ -39,8 +42,8 @@ def plain_errors() -> Iterator[None]:
 def main() -> None:
     """Find the bugs in reinforcement learning that raise no error.
 
-    Exit status: 0 clean, 1 an error or warning was found, 2 bad usage or unreadable input, 3 nothing could be
-    examined, or a check crashed.
+    Exit status: 0 clean, 1 an error or warning was found, 2 bad usage or unreadable input, 3 what matters
+    couldn't be examined, or a check crashed.
     """
 
 
@@ -102,14 +105,16 @@ def run(
 ) -> None:
     """Run a training script as it stands, and audit it. Whatever follows SCRIPT is passed to it."""
     from rldiag.capture import script as scripts
+    from rldiag.capture.session import Session
 
     # The script may change the working folder.
     saved, json_file, html_file = (path and path.resolve() for path in (saved, json_file, html_file))
     for path in filter(None, (saved, json_file, html_file)):
         if not path.parent.is_dir():
             raise BadInput(f"{path} can't be written, because its folder doesn't exist.")
-    streams = sys.stdout, sys.stderr
-    recording, failure = scripts.run(script, arguments, updates)
+    streams, recording = (sys.stdout, sys.stderr), Recording()
+    recording.program, session = script.name, Session(partial(Engine, recording), max_updates=updates)
+    failure, recording.remarks = scripts.run(script, arguments, session)
     sys.stdout, sys.stderr = streams
     click.echo()
     status = deliver(api.check(recording), json_file, html_file)

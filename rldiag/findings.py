@@ -1,4 +1,4 @@
-"""The four things that a check can come to: a finding, a pass, a skip or a crash."""
+"""The four things that a check can come to, a finding, a pass, a skip or a crash, and a learner's verdict."""
 
 import re
 import textwrap
@@ -7,6 +7,7 @@ from typing import Literal
 
 import pandas as pd
 
+from rldiag.evidence.feed import STAGES, Stage
 from rldiag.evidence.saved import saved
 
 Severity = Literal["error", "warning", "note"]
@@ -30,12 +31,15 @@ class Fault:
 @saved("Finding")
 @dataclass(frozen=True, eq=False)
 class Finding:
+    """A fault that was found."""
+
     code: str
     severity: Severity
     message: str  # one line that stands alone
     evidence: pd.DataFrame = field(repr=False)
     details: dict[str, str] = field(repr=False)  # label: sentence, in reading order
     alternatives: tuple[str, ...] = ()  # codes of other causes that give the same numbers
+    location: str | None = None  # "train.py:212", the user's own line nearest to the cause
 
     def __str__(self) -> str:
         lines = [f"{self.severity.upper()} {self.code}: {self.message}"]
@@ -46,6 +50,8 @@ class Finding:
 @saved("Passed")
 @dataclass(frozen=True)
 class Passed:
+    """A fault that had chances to show, and didn't."""
+
     code: str
     examined: int  # how many times the fault would have shown, had it been there
     unit: str
@@ -54,16 +60,50 @@ class Passed:
 @saved("Skipped")
 @dataclass(frozen=True)
 class Skipped:
+    """A fault that had no chance to show."""
+
     code: str
     reason: str
+    applies: bool = True  # not a recurrent check on a feed-forward policy, say
 
 
 @saved("Crashed")
 @dataclass(frozen=True)
 class Crashed:
+    """A fault in rldiag itself."""
+
     code: str  # the check, or the part of the recorder, that raised
     error: str
     traceback: str = field(repr=False)
+
+
+@saved("Outcome")
+@dataclass
+class Outcome:
+    """The verdict on one learner, or on one folder of logs."""
+
+    findings: list[Finding] = field(default_factory=list)
+    passed: list[Passed] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
+    crashed: list[Crashed] = field(default_factory=list)
+    seen: dict[str, int] = field(default_factory=dict)  # "steps": 9, "terminations": 3
+    remarks: list[str] = field(default_factory=list)  # what the reader should know, though it is no finding
+    subject: str = "an empty recording"
+    not_examined: dict[Stage, str] = field(default_factory=lambda: dict.fromkeys(STAGES, "nothing was recorded"))
+    unverified: str = ""  # why what had to be compared never was
+    idle: bool = False
+
+    @property
+    def examined(self) -> list[Stage]:
+        return [stage for stage in STAGES if stage not in self.not_examined]
+
+    @property
+    def codes(self) -> set[str]:
+        return {finding.code for finding in self.findings if finding.severity != "note"}
+
+    @property
+    def ok(self) -> bool:
+        return bool(self.passed) and not (self.codes or self.crashed or self.unverified)
 
 
 def labelled(label: str, text: str) -> str:

@@ -7,32 +7,46 @@ from typing import Any
 
 import pandas as pd
 
-from rldiag.checks.ledger import Outcome
 from rldiag.evidence.run import Run
-from rldiag.findings import Crashed, Finding, Passed, Skipped
+from rldiag.findings import Crashed, Finding, Outcome, Passed, Skipped
 from rldiag.recording import Recording
+from rldiag.verdicts import Verdicts
 from rldiag.views import report_page, report_text
 
 
 class Report:
     """What was found, and just as plainly what passed, what couldn't be examined and what crashed."""
 
-    def __init__(self, outcome: Outcome, evidence: Recording | Run) -> None:
-        self._outcome, self._evidence = outcome, evidence
-        self.findings: list[Finding] = outcome.findings
-        self.passed: list[Passed] = outcome.passed
-        self.skipped: list[Skipped] = outcome.skipped
-        self.crashed: list[Crashed] = outcome.crashed
+    def __init__(self, outcome: Outcome | Verdicts, evidence: Recording | Run) -> None:
+        self._verdicts, self._evidence = Verdicts([outcome]) if isinstance(outcome, Outcome) else outcome, evidence
+        self._outcome = whole = self._verdicts.whole()
+        self.findings: list[Finding] = whole.findings
+        self.passed: list[Passed] = whole.passed
+        self.skipped: list[Skipped] = whole.skipped
+        self.crashed: list[Crashed] = whole.crashed
+        self.examined: set[str] = set(whole.examined)
+        self.not_examined: dict[str, str] = dict(whole.not_examined.items())
+
+    @property
+    def learners(self) -> list["Report"]:
+        """A report for each model or loop of a program, in the order in which they began."""
+        outcomes = self._verdicts.outcomes
+        if len(outcomes) == 1 or isinstance(self._evidence, Run):
+            return [self]
+        return [Report(outcome, self._evidence.of_learner(place)) for place, outcome in enumerate(outcomes)]
 
     @property
     def codes(self) -> set[str]:
         """The codes of the errors and warnings. Notes are left out."""
-        return {finding.code for finding in self.findings if finding.severity != "note"}
+        return self._outcome.codes
 
     @property
     def ok(self) -> bool:
-        """Whether something was examined, with no error, warning or crash."""
-        return bool(self.passed) and not self.codes and not self.crashed
+        """Whether each learner was examined where it matters, with no error, warning or crash."""
+        return self._outcome.ok
+
+    def __bool__(self) -> bool:
+        return self.ok
 
     def raise_if_failed(self) -> None:
         """For use in a test: raise AssertionError, with the report as its message, unless `ok`."""
@@ -40,16 +54,19 @@ class Report:
             raise AssertionError(str(self))
 
     def to_text(self) -> str:
-        return report_text.render(self._outcome)
+        return report_text.render(self._verdicts, self._preface_text())
 
     def to_html(self) -> str:
-        return self._preface(lambda same: same) + report_page.render(self._outcome)
+        return report_page.render(self._verdicts, self._preface(lambda same: same))
 
     def to_page(self) -> str:
         """A whole HTML file with plots and versions, and with no absolute path or host name."""
         from rldiag.views import shared_page
 
-        return shared_page.render(self._outcome, self._evidence, self._preface)
+        return shared_page.render(self._verdicts, self._evidence, self._preface)
+
+    def _preface_text(self) -> str:
+        return ""
 
     def _preface(self, reword: Callable[[Any], Any]) -> str:
         return ""
@@ -58,23 +75,15 @@ class Report:
         return json.dumps(self._document(), indent=2)
 
     def _document(self) -> dict[str, Any]:
-        return {
-            "ok": self.ok,
-            "seen": self._outcome.seen,
-            "remarks": self._outcome.remarks,
-            "findings": [_plain(finding) for finding in self.findings],
-            "passed": [asdict(one) for one in self.passed],
-            "skipped": [asdict(one) for one in self.skipped],
-            "crashed": [asdict(one) for one in self.crashed],
-        }
+        return {**_document_of(self._outcome), "learners": list(map(_document_of, self._verdicts.several()))}
 
     def to_dataframe(self) -> pd.DataFrame:
         """One row for each check."""
         rows: list[tuple[str, str, str | None, str]] = [
-            *((one.code, "found", one.severity, one.message) for one in self.findings),
-            *((one.code, "crashed", None, one.error) for one in self.crashed),
-            *((one.code, "passed", None, report_text.amount(one)) for one in self.passed),
-            *((one.code, "skipped", None, one.reason) for one in self.skipped),
+            *((found.code, "found", found.severity, found.message) for found in self.findings),
+            *((crash.code, "crashed", None, crash.error) for crash in self.crashed),
+            *((passed.code, "passed", None, report_text.amount(passed)) for passed in self.passed),
+            *((skip.code, "skipped", None, skip.reason) for skip in self.skipped),
         ]
         return pd.DataFrame(rows, columns=["code", "status", "severity", "message"])
 
@@ -85,12 +94,16 @@ class Report:
         return self.to_html()
 
 
-def _plain(finding: Finding) -> dict[str, Any]:
+def _document_of(outcome: Outcome) -> dict[str, Any]:
+    names = ("ok", "subject", "examined", "not_examined", "seen", "remarks")
+    lists = {name: list(map(asdict, getattr(outcome, name))) for name in ("passed", "skipped", "crashed")}
     return {
-        "code": finding.code,
-        "severity": finding.severity,
-        "message": finding.message,
-        "details": finding.details,
-        "alternatives": finding.alternatives,
-        "evidence": json.loads(finding.evidence.to_json(orient="records", double_precision=15)),
+        **{name: getattr(outcome, name) for name in names},
+        "findings": list(map(_plain, outcome.findings)),
+        **lists,
     }
+
+
+def _plain(finding: Finding) -> dict[str, Any]:
+    evidence = json.loads(finding.evidence.to_json(orient="records", double_precision=15))
+    return {**vars(finding), "evidence": evidence}

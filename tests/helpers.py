@@ -3,6 +3,7 @@ from pathlib import Path
 from stable_baselines3 import PPO
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecEnvWrapper
 
 import rldiag
 from rldiag.cases import training
@@ -52,3 +53,24 @@ class Calls(BaseCallback):
     def _on_training_end(self):
         if self.training_end:
             self.training_end(self)
+
+
+def source_at(location):
+    """The text of the line that a finding points to, which is in one of the tests' own files."""
+    name, line = location.split(":")
+    (path,) = (ROOT / "tests").rglob(name)
+    return path.read_text().splitlines()[int(line) - 1]
+
+
+class Through(VecEnvWrapper):
+    """Passes everything on; or what `change` makes of it."""
+
+    def __init__(self, venv, change=lambda *result: result):
+        super().__init__(venv)
+        self.change = change
+
+    def reset(self):
+        return self.venv.reset()
+
+    def step_wait(self):
+        return self.change(*self.venv.step_wait())

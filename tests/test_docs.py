@@ -12,6 +12,7 @@ from click.testing import CliRunner
 from helpers import ROOT
 
 import rldiag
+from rldiag.checks import catalog
 from rldiag.checks.catalog import faults
 from rldiag.cli import main
 from rldiag.views.explanations import as_markdown
@@ -38,7 +39,8 @@ def run_command(line):
 @pytest.mark.parametrize("name", [name for name in PAGES if re.search("```python|\nrldiag explain", text_of(name))])
 def test_the_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    namespace = {}
+    monkeypatch.setattr(catalog, "declared", catalog.all_checks())  # An example adds a check.
+    namespace = {"__name__": "example"}
     for language, block in re.findall(r"```(python|sh)\n(.*?)```", text_of(name), re.DOTALL):
         if language == "python":
             exec(textwrap.dedent(block), namespace)

@@ -20,7 +20,9 @@ def test_every_form_tells_the_same_story():
     table = report.to_dataframe()
     assert list(table[table.status == "found"][["code", "severity"]].itertuples(index=False)) == expected
     assert table.code.is_unique
-    assert str(report).startswith(f"ERROR dones-shifted: {report.findings[0].message}")
+    headline, first = str(report).split("\n\n")[:2]
+    assert headline.startswith("FAILED (1 error, 1 warning): the arrays of a rollout. Examined: targets. Not")
+    assert first.startswith(f"ERROR dones-shifted: {report.findings[0].message}")
     assert all(one.message in report._repr_html_() for one in report.findings)
 
 

@@ -9,10 +9,11 @@ from helpers import ROOT, Calls, small_ppo, watched
 from logfiles import MONITOR, curve, events, write
 
 import rldiag
+from rldiag.capture.sb3 import rollouts
 from rldiag.cases.conditions import gauges
 from rldiag.cli import main
 from rldiag.views.anonymity import Anonymiser
-from rldiag.views.look import Picture
+from rldiag.views.style import Picture
 
 HOSTILE = "<script>document.title='run'</script><img src=x>$x_{$"
 
@@ -36,9 +37,8 @@ def test_paths_and_hosts_go_and_the_rest_stays(text, shared):
 def test_a_crash_and_a_logged_path_give_nothing_away(tmp_path, monkeypatch):
     monkeypatch.setattr(platform, "node", lambda: "gpu7.lab")
     place = f"{tmp_path}/on-gpu7"
-    recording = watched(small_ppo(), callback=Calls(lambda one: one.logger.record(place, one.n_calls)))
-    with recording.ledger.guarded("a check"):
-        open(tmp_path / "missing").close()
+    monkeypatch.setattr(rollouts, "truth_of", lambda *args: open(tmp_path / "missing").close())
+    recording = watched(small_ppo(), callback=Calls(lambda callback: callback.logger.record(place, callback.n_calls)))
     report = rldiag.check(recording)
     assert str(tmp_path) in report.to_html() and str(ROOT) in report.to_html()
     page = report.to_page()

@@ -1,1 +1,1 @@
-"""Evidence from a live run, or from arrays that the user hands over."""
+"""Passive taps, the same for every framework. They hand evidence to a `Feed`, and know no check."""

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from rldiag.evidence.arrays import FLOAT32_EPS, Array
+from rldiag.evidence.arrays import FLOAT32_EPS, Array, to_numpy
 from rldiag.evidence.rollout import Rollout
 
 FLAGS = ("terminated", "truncated")
 # Beyond this share of the values' size, a gap is another critic or another observation, and not rounding.
-LARGEST_CRITIC_NOISE = 2e-3
+MAX_CRITIC_NOISE = 2e-3
 
 
 def rollout_from_arrays(given: dict[str, Any], gamma: Any, gae_lambda: Any) -> Rollout:
@@ -38,16 +38,6 @@ def rollout_from_arrays(given: dict[str, Any], gamma: Any, gae_lambda: Any) -> R
         precision=max(_precision(value) for name, value in given.items() if name not in FLAGS),
         critic_noise=_critic_noise(values, next_values, ended),
     )
-
-
-def to_numpy(value: Any) -> Array:
-    """An array, a tensor on any device, or a list of either."""
-    if hasattr(value, "detach"):
-        tensor = value.detach().cpu()
-        return (tensor.double() if tensor.is_floating_point() else tensor).numpy()  # NumPy has no bfloat16.
-    if isinstance(value, list | tuple):
-        return np.array([to_numpy(item) for item in value])
-    return np.asarray(value)
 
 
 def _numbers(name: str, value: Any) -> Array:
@@ -91,4 +81,4 @@ def _precision(value: Any) -> float:
 def _critic_noise(values: Array, next_values: Array, ended: Array) -> float:
     """In mid-episode, next_values[t] and values[t + 1] are two evaluations of one observation."""
     gap = np.abs(next_values[:-1] - values[1:])[~ended[:-1]].max(initial=0.0)
-    return 4 * float(gap) if gap <= LARGEST_CRITIC_NOISE * np.abs(values).max() else 0.0
+    return 4 * float(gap) if gap <= MAX_CRITIC_NOISE * np.abs(values).max() else 0.0

@@ -21,6 +21,8 @@ _awaiting: set[type] = set()  # the classes that tell us of their new subclasses
 
 
 class _Hook:
+    """Stands for a function on its class."""
+
     def __init__(self, hooks: "Hooks", inner: Any, around: Around, when: When) -> None:
         self.hooks, self.inner, self.around, self.when = hooks, inner, around, when
 
@@ -79,9 +81,9 @@ class Hooks:
                 _awaiting.add(base)
 
     def on_class_of(self, instance: Any, name: str, around: Around, when: When) -> None:
-        """Hook the definition of a method that `instance` uses."""
-        definer = next(cls for cls in type(instance).__mro__ if name in vars(cls))
-        self._place(definer, name, around, when)
+        """Hook the definition of a method that `instance` uses, if its class has one."""
+        if definer := next((cls for cls in type(instance).__mro__ if name in vars(cls)), None):
+            self._place(definer, name, around, when)
 
     def on_attribute_reads(self, base: type, getter: Callable[[Any, str], Any]) -> None:
         """This slows every instance of `base`, so keep it brief."""
@@ -102,7 +104,7 @@ class Hooks:
                 setattr(cls, name, _without_closed(vars(cls)[name]))
         self._placed.clear()
         self._awaited.clear()
-        for base in _awaiting - {one[0] for hooks in _open for one in hooks._awaited}:
+        for base in _awaiting - {family for hooks in _open for family, *_ in hooks._awaited}:
             del base.__init_subclass__
             _awaiting.discard(base)
         while self._spied:

@@ -7,30 +7,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from types import ModuleType
 
-from rldiag.capture import program
-from rldiag.capture.loop.tap import Enough
+from rldiag.capture.session import Enough, Session
 from rldiag.findings import counted
-from rldiag.recording import Recording
 
 INTERRUPTED = 130
 
 
-def run(path: Path, arguments: Sequence[str], most_updates: int | None) -> tuple[Recording, int]:
-    """What was seen, and the status that the script would have left."""
-    recording, status = Recording(), 0
+def run(path: Path, arguments: Sequence[str], session: Session) -> tuple[int, list[str]]:
+    """The status that the script would have left, and remarks on how it ended."""
+    status, remarks = 0, []
     sys.argv = [str(path), *arguments]
     sys.path[0] = str(path.resolve().parent)
     # runpy would leave `__file__` relative or `sys.argv[0]` absolute, and `__main__` gone before atexit.
     main = sys.modules["__main__"] = ModuleType("__main__")
     main.__file__, process = str(path.absolute()), os.getpid()
     try:
-        with program.watching(recording, most_updates):
+        with session:
             exec(compile(path.read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
     except Enough:
-        recording.ledger.remark(f"The script was stopped after {counted(most_updates or 0, 'updates')}")
+        remarks.append(f"The script was stopped after {counted(session.updates, 'updates')}")
     except KeyboardInterrupt:
         status = INTERRUPTED
-        recording.ledger.remark("The script was interrupted")
+        remarks.append("The script was interrupted")
     except SystemExit as stop:
         if os.getpid() != process:
             raise
@@ -40,8 +38,8 @@ def run(path: Path, arguments: Sequence[str], most_updates: int | None) -> tuple
     except Exception as error:
         status = 1
         _print_own_traceback(error)
-        recording.ledger.remark(f"The script crashed with {type(error).__name__}; its traceback is above")
-    return recording, status
+        remarks.append(f"The script crashed with {type(error).__name__}; its traceback is above")
+    return status, remarks
 
 
 def _print_own_traceback(error: Exception) -> None:

@@ -3,8 +3,10 @@
 import pandas as pd
 
 from rldiag.checks.advantages.mistakes import TRUNCATION_AS_TERMINATION
+from rldiag.checks.catalog import check
 from rldiag.checks.ledger import Ledger, Sighting
-from rldiag.evidence.arrays import Array, brief
+from rldiag.evidence.arrays import brief
+from rldiag.evidence.updates import BareTargets, ResetRows
 from rldiag.findings import Fault
 
 AUTORESET_STEP_STORED = Fault(
@@ -18,24 +20,25 @@ AUTORESET_STEP_STORED = Fault(
 )
 
 
-def examine(calls: Array, envs: Array, finals: Array, firsts: Array, trained: bool, ledger: Ledger) -> None:
-    """Of R rows that only reset an env. `finals` and `firsts` are (R, d), and the others (R,)."""
+@check("update", ResetRows, [AUTORESET_STEP_STORED])
+def examine(rows: ResetRows, ledger: Ledger) -> None:
+    calls, finals, firsts = rows.calls, list(map(brief, rows.finals)), list(map(brief, rows.firsts))
     ledger.examined(AUTORESET_STEP_STORED, len(calls))
-    if not trained or ledger.count_if_well_known(AUTORESET_STEP_STORED, len(calls)):
+    if not rows.trained or ledger.count_if_well_known(AUTORESET_STEP_STORED, len(calls)):
         return
-    columns = {"step_call": calls, "env": envs, "observation": map(brief, finals), "returned": map(brief, firsts)}
+    evidence = pd.DataFrame({"step_call": calls, "env": rows.envs, "observation": finals, "returned": firsts})
     details = {
-        "first at": f"call {calls[0]:,} of step, env {envs[0]}",
-        "env did": f"ignored the action, and went from the final {brief(finals[0])} to a new {brief(firsts[0])}",
+        "first at": f"call {calls[0]:,} of step, env {rows.envs[0]}",
+        "env did": f"ignored the action, and went from the final {finals[0]} to a new {firsts[0]}",
         "proof": "the row reaches the network, and nothing masks it out of the loss",
     }
     summary = "a step that only reset the env is trained on as a transition"
-    ledger.found(AUTORESET_STEP_STORED, Sighting(summary, len(calls), details, pd.DataFrame(columns)))
+    ledger.found(AUTORESET_STEP_STORED, Sighting(summary, len(calls), details, evidence))
 
 
-def examine_targets(name: str, rows: int, ledger: Ledger) -> None:
-    """A minibatch's targets, `name`, were the bare reward on all of its `rows` that a time limit cut."""
-    details = {"proof": f"in a minibatch, `{name}` equals the reward at both kinds of ending, and nowhere else"}
+@check("targets", BareTargets, [TRUNCATION_AS_TERMINATION])
+def examine_targets(targets: BareTargets, ledger: Ledger) -> None:
+    proof = f"in a minibatch, `{targets.name}` equals the reward at both kinds of ending, and nowhere else"
     summary = "the memory keeps the two endings apart, but the target has no bootstrap"
-    evidence = pd.DataFrame([{"targets": name, "time_limits_in_batch": rows}])
-    ledger.found(TRUNCATION_AS_TERMINATION, Sighting(summary, rows, details, evidence))
+    evidence = pd.DataFrame([{"targets": targets.name, "time_limits_in_batch": targets.rows}])
+    ledger.found(TRUNCATION_AS_TERMINATION, Sighting(summary, targets.rows, {"proof": proof}, evidence))

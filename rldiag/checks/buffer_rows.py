@@ -5,30 +5,31 @@ from dataclasses import replace
 import numpy as np
 
 from rldiag import returns
-from rldiag.checks import observations, updates
+from rldiag.checks import observations
 from rldiag.checks.advantages.comparison import Comparison
 from rldiag.checks.advantages.mistakes import UNEXPLAINED_MISMATCH
+from rldiag.checks.catalog import check
 from rldiag.checks.cells import Cells
 from rldiag.checks.ledger import Ledger
 from rldiag.checks.updates import ACTION_MISMATCH
 from rldiag.evidence.arrays import Array, rows_differ
-from rldiag.evidence.rollout import LogProbs, Rollout
+from rldiag.evidence.rollout import Rollout
+
+ROW_FAULTS = [ACTION_MISMATCH, observations.OBS_CAST_LOSSY, observations.OBS_ALIASED]
 
 
-def examine(rollout: Rollout, ledger: Ledger, probed: LogProbs | None) -> None:
-    if probed is not None:
-        updates.examine_actions(probed, ledger)
-    buffer = rollout.buffer
-    if buffer is None:
+@check("storage", Rollout, dict.fromkeys([*ROW_FAULTS, UNEXPLAINED_MISMATCH], "only the advantages were read"))
+def examine(rollout: Rollout, ledger: Ledger) -> None:
+    if (buffer := rollout.buffer) is None:
         return
-    cells = Cells(ledger, "rollout", rollout.index)
-    for fault in (ACTION_MISMATCH, observations.OBS_CAST_LOSSY, observations.OBS_ALIASED):
+    cells, ledger.location = Cells(ledger, "rollout", rollout.index), buffer.location
+    for fault in ROW_FAULTS:
         ledger.examined(fault, rollout.rewards.size)
     truth, stored = buffer.env_observations, buffer.observations
     if stored is not truth:
         wrong = rows_differ(truth, stored, axes=2)
         observations.examine_rows(cells, wrong, truth, stored, buffer.returned, "observation")
-    for fault, summary, one, other in [
+    for fault, summary, expected, found in [
         (
             ACTION_MISMATCH,
             "the stored action doesn't map to the one that the env got",
@@ -37,7 +38,7 @@ def examine(rollout: Rollout, ledger: Ledger, probed: LogProbs | None) -> None:
         ),
         (UNEXPLAINED_MISMATCH, "the stored value isn't the one of that step", rollout.values, buffer.values),
     ]:
-        cells.enter(fault, summary, rows_differ({"": one}, {"": other}, axes=2), one, other)
+        cells.enter(fault, summary, rows_differ({"": expected}, {"": found}, axes=2), expected, found)
     targets = rollout.advantages + buffer.values
     wrong = _wrong_returns(rollout, buffer.returns, targets)
     cells.enter(UNEXPLAINED_MISMATCH, "the critic's target isn't advantage plus value", wrong, targets, buffer.returns)

@@ -1,15 +1,64 @@
-"""Every fault, gathered from beside the checks that look for them."""
+"""How a check declares itself, and every check that has."""
 
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from pkgutil import walk_packages
+from typing import Any, Literal, TypeVar
 
 from rldiag import checks
+from rldiag.evidence.feed import STAGES, Stage
 from rldiag.findings import SEVERITIES, Fault
+
+Examine = TypeVar("Examine", bound=Callable[..., Any])
+Takes = Literal["each", "batches", "all"]
+
+
+@dataclass(frozen=True, eq=False)
+class Check:
+    """A function of evidence and a ledger; or, if it must remember, a class whose instances are such functions."""
+
+    stage: Stage
+    kind: type  # of evidence
+    faults: Mapping[Fault, str]  # each with the reason to give if it had no chance to show; "" for a plain one
+    takes: Takes
+    examine: Callable[..., Any]
+
+
+declared: list[Check] = []
+
+
+def check(
+    stage: Stage, kind: type, faults: Mapping[Fault, str] | Iterable[Fault], takes: Takes = "each"
+) -> Callable[[Examine], Examine]:
+    """Declare a check. It takes each piece of its kind as it arrives, or lists: batches, or all so far for a verdict.
+
+    A check of batches may return the pieces that show a fault for the first time, to be kept for the stepper.
+    """
+
+    def register(examine: Examine) -> Examine:
+        reasons = faults if isinstance(faults, Mapping) else dict.fromkeys(faults, "")
+        declared.append(Check(stage, kind, reasons, takes, examine))
+        return examine
+
+    return register
+
+
+@cache
+def _import_all() -> None:
+    for module in walk_packages(checks.__path__, f"{checks.__name__}."):
+        import_module(module.name)
+
+
+def all_checks() -> list[Check]:
+    """In the order of the stages."""
+    _import_all()
+    return sorted(declared, key=lambda check: (STAGES.index(check.stage), check.examine.__module__))
 
 
 def faults() -> dict[str, Fault]:
     """By code, in the notebooks' order."""
-    modules = (import_module(one.name) for one in walk_packages(checks.__path__, f"{checks.__name__}."))
-    found = {value for module in modules for value in vars(module).values() if isinstance(value, Fault)}
+    found = {fault.code: fault for check in all_checks() for fault in check.faults}.values()
     ordered = sorted(found, key=lambda fault: (fault.notebook, SEVERITIES.index(fault.severity), fault.code))
     return {fault.code: fault for fault in ordered}

@@ -7,14 +7,23 @@ import pandas as pd
 
 from rldiag.checks.ledger import ENOUGH_ROWS, Ledger, Sighting
 from rldiag.evidence.arrays import Array, Parts, brief, brief_apart, pick
+from rldiag.evidence.transitions import Transitions
 from rldiag.findings import Fault
 
 
 @dataclass
 class Cells:
+    """Those of one rollout, or of some consecutive rows of a replay memory."""
+
     ledger: Ledger
-    kind: str  # "rollout"
+    kind: str  # the name of the evidence's column for `index`
     index: int
+    buffer_indices: Array | None = None  # (T,)
+    first_env: int = 0
+
+    @classmethod
+    def of(cls, steps: Transitions, ledger: Ledger) -> "Cells":
+        return cls(ledger, "stretch", steps.index, steps.buffer_indices, steps.first_env)
 
     def enter(
         self, fault: Fault, summary: str, cells: Array, truth: Parts | Array, stored: Parts | Array, **more: str
@@ -29,6 +38,12 @@ class Cells:
             expected=[brief(pick(truth, place)) for place in places],
             stored=[brief(pick(stored, place)) for place in places],
         )
-        (row, env), (expected, found) = places[0], brief_apart(pick(truth, places[0]), pick(stored, places[0]))
-        details = {"first at": f"{self.kind} {self.index}, env {env}, row {row}", "expected": expected, "stored": found}
-        self.ledger.found(fault, Sighting(summary, int(cells.sum()), {**details, **more}, evidence))
+        evidence["env"] += self.first_env
+        row, env = evidence.row[0], evidence.env[0]
+        where = f"rollout {self.index}, env {env}, row {row}"
+        if self.buffer_indices is not None:
+            evidence["buffer_index"] = self.buffer_indices[evidence.row]
+            where = f"env {env}, buffer index {self.buffer_indices[row]:,}"
+        expected, found = brief_apart(pick(truth, places[0]), pick(stored, places[0]))
+        details = {"first at": where, "expected": expected, "stored": found, **more}
+        self.ledger.found(fault, Sighting(summary, int(cells.sum()), details, evidence))

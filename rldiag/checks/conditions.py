@@ -1,14 +1,17 @@
 """Is the policy evaluated on the inputs that it learned on?"""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
+from rldiag.checks.catalog import check
 from rldiag.checks.ledger import Ledger, Sighting
+from rldiag.checks.observations import EVAL_SHARES_TRAIN_ENV
 from rldiag.evidence.arrays import Array, brief
-from rldiag.evidence.conditions import Clues, Habits, Viewing
+from rldiag.evidence.evaluation import ActionModes, EnvPair, EvalObservations, MaskUse, StatisticsCount, TrainingClues
 from rldiag.findings import Fault, Severity, counted
 
 NORM_STATS_MISSING = Fault(
@@ -43,57 +46,58 @@ EVAL_ACTION_MODE = Fault(
     "eval-action-mode",
     "note",
     "evaluation steps",
-    harm="The likeliest action at every step is another policy than the one that trained. It may be better or worse.",
+    harm="Acting deterministically is another policy than the one that trained. It may be better or worse.",
     fix="report the score both ways; rldiag.check_eval measures the difference",
     unless="you will deploy the policy in the mode that you evaluate",
     notebook="08_eval_vs_training",
 )
-FAULTS = [NORM_STATS_MISSING, NORM_STATS_UPDATE_IN_EVAL, MASK_LOST_IN_EVAL, EVAL_ACTION_MODE]
 # In standard deviations. Statistics that are a little older than the weights stay below it.
-LARGEST_MEAN_SHIFT = 0.1
-DECISIVE = np.log(1000)  # a log of odds
-ENDING_SHARE = 0.1  # of steps, as a guess
-SIZE_ERROR = 0.5  # in the log of an input's size, as gradients show it
+MAX_MEAN_SHIFT = 0.1
+# The fixes where each env has a normalising wrapper of its own.
+PER_ENV_FIXES = {
+    NORM_STATS_MISSING.code: "wrap the evaluation env in the same normaliser, give it a copy of a training env's "
+    "obs_rms, and set its update_running_mean = False",
+    NORM_STATS_UPDATE_IN_EVAL.code: "set update_running_mean = False on the evaluation env's normalising wrapper",
+}
 UNKNOWN = "the model has no training env, and doesn't show whether it trained on normalised observations"
-SUSPECTED = (
-    "this is only suspected, as the model has no training env: it may have normalised only its rewards. Pass "
-    "train_env= to rldiag.check_eval to be sure"
-)
+SUSPECTED = "this is only suspected, as the model has no training env{}. Pass train_env= to check_eval to be sure"
 
 
-def shifts(viewing: Viewing) -> Array:
+def shifts(batch: EvalObservations) -> Array:
     """(B, D) how far each number is from what training would have shown."""
-    return np.zeros_like(viewing.given) if viewing.trained is None else np.abs(viewing.given - viewing.trained)
+    return np.zeros_like(batch.given) if batch.trained is None else np.abs(batch.given - batch.trained)
 
 
-def examine_viewing(viewing: Viewing, ledger: Ledger) -> None:
-    if viewing.trained is not None:
-        _against_training(viewing, viewing.trained, ledger)
-    elif viewing.clues is not None:
-        _against_clues(viewing, viewing.clues, ledger)
+@check("evaluation", EvalObservations, [NORM_STATS_MISSING])
+def examine_observations(batch: EvalObservations, ledger: Ledger) -> None:
+    if batch.trained is not None:
+        _against_training(batch, batch.trained, ledger)
+    elif batch.clues is not None:
+        _against_clues(batch, batch.clues, ledger)
 
 
-def _against_training(viewing: Viewing, trained: Array, ledger: Ledger) -> None:
-    wrong = np.nan_to_num(shifts(viewing)).mean(axis=0).max(initial=0) > LARGEST_MEAN_SHIFT
-    if wrong and viewing.other_wrappers and not viewing.normalised and _size(viewing.given) <= _size(trained):
+def _against_training(batch: EvalObservations, trained: Array, ledger: Ledger) -> None:
+    wrong = np.nan_to_num(shifts(batch)).mean(axis=0).max(initial=0) > MAX_MEAN_SHIFT
+    if wrong and batch.other_wrappers and not batch.normalised and _size(batch.given) <= _size(trained):
         return ledger.skip([NORM_STATS_MISSING], "a wrapper of the evaluation env seems to normalise in its own way")
     ledger.examined(NORM_STATS_MISSING, len(trained))
     if not wrong:
         return None
-    summary = f"the policy learned on normalised observations, and gets {_what_it_gets(viewing)},"
-    if np.array_equal(trained, viewing.raw):
+    summary = f"the policy learned on normalised observations, and gets {_what_it_gets(batch)},"
+    if np.array_equal(trained, batch.raw):
         summary = "the policy learned on raw observations, and gets normalised ones,"
-    rows = np.flatnonzero(shifts(viewing).max(axis=1) > LARGEST_MEAN_SHIFT)
-    columns = {"env gave": viewing.raw, "training": trained, "now": viewing.given}
+    rows = np.flatnonzero(shifts(batch).max(axis=1) > MAX_MEAN_SHIFT)
+    columns = {"env gave": batch.raw, "training": trained, "now": batch.given}
     evidence = pd.DataFrame({name: map(brief, array[rows]) for name, array in columns.items()})
     details = {"env gave": evidence["env gave"][0], "training": f"would show {evidence.training[0]}"}
-    return ledger.found(NORM_STATS_MISSING, Sighting(summary, len(rows), {**details, "now": evidence.now[0]}, evidence))
+    fault = _for_normaliser(NORM_STATS_MISSING, batch.per_env)
+    return ledger.found(fault, Sighting(summary, len(rows), {**details, "now": evidence.now[0]}, evidence))
 
 
-def _what_it_gets(viewing: Viewing, noun: str = "ones") -> str:
-    if not viewing.normalised:
+def _what_it_gets(batch: EvalObservations, noun: str = "ones") -> str:
+    if not batch.normalised:
         return f"raw {noun}"
-    return f"{noun} normalised with {'new' if viewing.fresh else 'other'} statistics"
+    return f"{noun} normalised with {'new' if batch.fresh else 'other'} statistics"
 
 
 def _size(observations: Array) -> float:
@@ -102,104 +106,101 @@ def _size(observations: Array) -> float:
         return float(np.abs(np.log(np.square(observations).mean(axis=0) + 1e-3)).mean())
 
 
-def _against_clues(viewing: Viewing, clues: Clues, ledger: Ledger) -> None:
-    verdict = _verdict(viewing, clues)
+def _against_clues(batch: EvalObservations, clues: TrainingClues, ledger: Ledger) -> None:
+    verdict = _verdict(batch, clues)
     if verdict == "unknown":
         return ledger.skip([NORM_STATS_MISSING], UNKNOWN)
-    ledger.examined(NORM_STATS_MISSING, len(viewing.given))
+    ledger.examined(NORM_STATS_MISSING, len(batch.given))
     if verdict == "right":
-        if viewing.normalised:
-            ledger.remark("Without the training env, rldiag can't tell that the statistics are this very model's")
+        if batch.normalised:
+            ledger.remarks.append(
+                "Without the training env, rldiag can't tell that the statistics are this very model's"
+            )
         return None
-    details = {"now": brief(viewing.given[0])}
+    details = {"now": brief(batch.given[0])}
     if clues.last_seen is not None:
         details = {"training": f"last showed {brief(clues.last_seen[0])}", **details}
-    summary = f"the model trained under VecNormalize, and the policy gets {_what_it_gets(viewing, 'observations')}"
-    if clues.had_normaliser is False:
+    summary = f"the model trained under VecNormalize, and the policy gets {_what_it_gets(batch, 'observations')}"
+    if batch.per_env:
+        summary = "the policy gets observations normalised with new statistics"
+    elif clues.had_normaliser is False:
         summary = "the model trained without VecNormalize, and the policy gets normalised observations"
     if verdict != "error":
-        details["unsure"] = SUSPECTED
-    evidence = pd.DataFrame({"now": map(brief, viewing.given)})
-    fault = replace(NORM_STATS_MISSING, severity=verdict)
+        details["unsure"] = SUSPECTED.format("" if batch.normalised else ": it may have normalised only its rewards")
+    evidence = pd.DataFrame({"now": map(brief, batch.given)})
+    fault = replace(_for_normaliser(NORM_STATS_MISSING, batch.per_env), severity=verdict)
     return ledger.found(fault, Sighting(summary, len(evidence), details, evidence))
 
 
-def _verdict(viewing: Viewing, clues: Clues) -> Severity | Literal["right", "unknown"]:
-    if viewing.normalised:
-        if clues.had_normaliser is False or (viewing.fresh and clues.had_normaliser):
+def _verdict(batch: EvalObservations, clues: TrainingClues) -> Severity | Literal["right", "unknown"]:
+    if batch.normalised and batch.per_env:
+        return "warning" if batch.fresh else "unknown"  # A model shows only whether it had a VecNormalize.
+    if batch.normalised:
+        if clues.had_normaliser is False or (batch.fresh and clues.had_normaliser):
             return "error"
-        return "warning" if viewing.fresh else "right"
+        return "warning" if batch.fresh else "right"
     if clues.had_normaliser is False:
-        return "right"
-    raw = viewing.raw
-    centre, spread = raw.mean(axis=0), raw.std(axis=0) + 1e-3 * (1 + np.abs(raw).mean(axis=0))
-    if viewing.other_wrappers and clues.last_raw is not None and (abs(clues.last_raw - centre) > 4 * spread).any():
+        return "unknown" if batch.other_wrappers or _beyond(clues.last_seen, batch.raw) else "right"
+    if batch.other_wrappers and _beyond(clues.last_raw, batch.raw):
         return "unknown"  # These don't look like the raw observations of its training.
     if clues.outside_space:
         return "error"
-    odds = _odds_of_normalised(viewing, clues, centre, spread)
-    if clues.had_normaliser:  # Most who use one normalise observations, and not only rewards.
-        return "warning" if odds > -DECISIVE / 3 else "note" if odds > -DECISIVE else "right"
-    return "warning" if odds > DECISIVE else "right" if odds < -DECISIVE / 2 else "unknown"
+    if not clues.had_normaliser:
+        return "unknown"
+    return "warning" if clues.last_seen is None or _beyond(clues.last_seen, batch.raw) else "note"
 
 
-def _odds_of_normalised(viewing: Viewing, clues: Clues, centre: Array, spread: Array) -> float:
-    """The log of the odds that the policy trained on standardised observations, and not on ones like these."""
-    odds = 0.0
-    if clues.input_sizes is not None:
-        sizes, raw_sizes = (np.log(one + 1e-6) for one in (clues.input_sizes[None], np.hypot(centre, spread)))
-        # Training may have ranged far more widely than this evaluation does.
-        raw_sizes = np.where(sizes > raw_sizes, sizes - (sizes - raw_sizes) / 3, raw_sizes)
-        odds += (_log_density(sizes, 0.0, SIZE_ERROR) - _log_density(sizes, raw_sizes, SIZE_ERROR)).sum()
-    if clues.last_seen is None or clues.last_raw is None:
-        return odds
-    as_raw = _log_density(clues.last_seen, centre, spread)
-    # An off-policy model keeps two observations either way: one before and after normalising, or two in a row.
-    if clues.had_normaliser is None and len(moves := np.diff(viewing.raw, axis=0)[~viewing.ended[:-1]]):
-        in_a_row = _log_density(clues.last_seen, clues.last_raw, np.sqrt(np.square(moves).mean(axis=0)) + spread / 100)
-        as_raw = np.logaddexp(in_a_row + np.log(1 - ENDING_SHARE), as_raw + np.log(ENDING_SHARE))
-    # For the same reason, a few observations that look unlike these prove nothing.
-    return odds + float(np.clip((_log_density(clues.last_seen, 0.0, 1.0) - as_raw).sum(), -DECISIVE, 0))
+def _beyond(observations: Array | None, others: Array) -> bool:
+    """Whether (N, D) observations lie further outside the range of (B, D) others than that range is wide."""
+    low, high = others.min(axis=0), others.max(axis=0)
+    return observations is not None and bool(((observations < 2 * low - high) | (observations > 2 * high - low)).any())
 
 
-def _log_density(samples: Array, centre: Array | float, spread: Array | float) -> Array:
-    """(N,) for (N, D) samples, less a constant. The tails are heavy, since a policy that fails goes elsewhere."""
-    return (-2 * np.log1p(np.square((samples - centre) / spread) / 3) - np.log(spread)).sum(axis=1)
+def _for_normaliser(fault: Fault, per_env: bool) -> Fault:
+    return replace(fault, fix=PER_ENV_FIXES[fault.code]) if per_env else fault
 
 
-def examine_statistics(before: float, after: float, step: int, ledger: Ledger) -> None:
-    """The counts of observations in the statistics, around one evaluation step."""
-    ledger.examined(NORM_STATS_UPDATE_IN_EVAL, 1)
-    if after != before and not ledger.count_if_well_known(NORM_STATS_UPDATE_IN_EVAL, 1):
-        details = {"first at": f"training step {step:,}, when their count went from {before:,.0f} to {after:,.0f}"}
-        evidence = pd.DataFrame([{"step": step, "count_before": before, "count_after": after}])
+@check("evaluation", StatisticsCount, [NORM_STATS_UPDATE_IN_EVAL])
+def examine_statistics(count: StatisticsCount, ledger: Ledger) -> None:
+    fault, before, after = _for_normaliser(NORM_STATS_UPDATE_IN_EVAL, count.per_env), count.before, count.after
+    ledger.examined(fault, 1)
+    if after != before and not ledger.count_if_well_known(fault, 1):
+        where = f"training step {count.step:,}, when their count went from {before:,.0f} to {after:,.0f}"
+        evidence = pd.DataFrame([{"step": count.step, "count_before": before, "count_after": after}])
         summary = "evaluation changes the normalisation statistics"
-        ledger.found(NORM_STATS_UPDATE_IN_EVAL, Sighting(summary, 1, details, evidence))
+        ledger.found(fault, Sighting(summary, 1, {"first at": where}, evidence))
 
 
-def examine_mask(masked: bool, seen_in_training: bool, step: int, ledger: Ledger) -> None:
+@check("evaluation", MaskUse, [MASK_LOST_IN_EVAL])
+def examine_mask(use: MaskUse, ledger: Ledger) -> None:
     ledger.examined(MASK_LOST_IN_EVAL, 1)
-    if not masked and not ledger.count_if_well_known(MASK_LOST_IN_EVAL, 1):
-        how = "trained with action masks" if seen_in_training else "takes action masks, which its env offers,"
-        details, evidence = {"first at": f"training step {step:,}"}, pd.DataFrame([{"step": step, "masked": False}])
-        ledger.found(MASK_LOST_IN_EVAL, Sighting(f"the policy {how} and predicts without them", 1, details, evidence))
+    if use.masked or ledger.count_if_well_known(MASK_LOST_IN_EVAL, 1):
+        return
+    how, fault = "trained with action masks", MASK_LOST_IN_EVAL
+    if not use.trained_masked:
+        how = "takes action masks, which its env offers,"
+        fault = replace(fault, severity="warning", unless="it trained with use_masking=False, which it doesn't show")
+    details, evidence = {"first at": f"training step {use.step:,}"}, pd.DataFrame([{"step": use.step, "masked": False}])
+    ledger.found(fault, Sighting(f"the policy {how} and predicts without them", 1, details, evidence))
 
 
-def examine_habits(habits: Habits, ledger: Ledger) -> None:
-    if habits.steps:
-        ledger.examined(EVAL_ACTION_MODE, habits.steps)
-    if habits.modes:
-        rows = [(how, *score) for how, score in habits.scores.items()]
+@check("evaluation", ActionModes, [EVAL_ACTION_MODE], takes="all")
+def examine_modes(tallies: Sequence[ActionModes], ledger: Ledger) -> None:
+    (modes,) = tallies
+    ledger.examined(EVAL_ACTION_MODE, modes.steps)
+    if modes.deterministic:
+        rows = [(how, *score) for how, score in modes.scores.items()]
         scores = "; ".join(f"{brief(mean)} {how} ({counted(number, 'episodes')})" for how, mean, number in rows)
         evidence = pd.DataFrame(rows, columns=["actions", "mean_return", "episodes"])
-        summary = "training samples its actions, and evaluation takes the likeliest"
-        ledger.found(EVAL_ACTION_MODE, Sighting(summary, habits.modes, {"scores": scores} if rows else {}, evidence))
+        summary, details = "training samples its actions, and evaluation is deterministic", {"scores": scores}
+        ledger.found(EVAL_ACTION_MODE, Sighting(summary, modes.deterministic, details if rows else {}, evidence))
 
 
-def examine_sharing(shared: bool, fault: Fault, ledger: Ledger) -> None:
-    """Of two envs at rest. Whether training will go on afterwards isn't known, so this is a warning."""
+@check("evaluation", EnvPair, [EVAL_SHARES_TRAIN_ENV])
+def examine_sharing(pair: EnvPair, ledger: Ledger) -> None:
+    """Whether training will go on afterwards isn't known, so this is a warning."""
+    fault = replace(EVAL_SHARES_TRAIN_ENV, severity="warning", unit="evaluations", unless="training is over")
     ledger.examined(fault, 1)
-    if shared:
+    if pair.shared:
         summary = "eval_env is the training env, or is built on it, which spoils any training that goes on after it,"
-        suspected = replace(fault, severity="warning", unit="evaluations", unless="training is over")
-        ledger.found(suspected, Sighting(summary, 1, {}, pd.DataFrame([{"shared": True}])))
+        ledger.found(fault, Sighting(summary, 1, {}, pd.DataFrame([{"shared": True}])))

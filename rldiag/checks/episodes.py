@@ -1,10 +1,11 @@
-"""Was each episode counted, at what the env paid, and was it a new one?"""
+"""Was each episode counted, with the env's own rewards, and was it a new one?"""
 
 from collections import OrderedDict
 from math import isclose
 
 import pandas as pd
 
+from rldiag.checks.catalog import check
 from rldiag.checks.ledger import Ledger, Sighting
 from rldiag.evidence.arrays import brief_pair
 from rldiag.evidence.episodes import Episode
@@ -40,54 +41,54 @@ SEEDS_DUPLICATED = Fault(
     notebook="07_silent_today",
     within="in",
 )
-FAULTS = [EPISODES_NOT_LOGGED, MONITOR_REWARD_TRANSFORMED, SEEDS_DUPLICATED]
 REMEMBERED_DRAWS = 4096
 
 
-class EpisodeCheck:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
-        self._draws: OrderedDict[str, tuple[int, int]] = OrderedDict()
-
-    def forget_draws(self) -> None:
-        """A run that is seeded afresh is meant to repeat the one before."""
-        self._draws.clear()
-
-    def examine(self, episode: Episode) -> None:
-        ledger = self._ledger
-        if episode.logged is not None or episode.discarded:
-            ledger.examined(EPISODES_NOT_LOGGED, 1)
-        if episode.logged is None and episode.discarded:
-            how = "a time limit" if episode.timed_out else "a termination"
-            said = f"ended the episode by {how} above the monitor, which was then reset and dropped it"
-            self._enter(EPISODES_NOT_LOGGED, "the monitor misses the ending", episode, {"env did": said})
-        if episode.logged is not None and episode.paid:
-            self._examine_return(episode, episode.logged)
-        if episode.draws:
-            self._examine_draws(episode)
-
-    def _examine_return(self, episode: Episode, logged: float) -> None:
-        self._ledger.examined(MONITOR_REWARD_TRANSFORMED, 1)
+@check(
+    "logging",
+    Episode,
+    dict.fromkeys([EPISODES_NOT_LOGGED, MONITOR_REWARD_TRANSFORMED], "no monitor saw a whole episode"),
+)
+def examine_monitor(episode: Episode, ledger: Ledger) -> None:
+    ledger.examined(EPISODES_NOT_LOGGED, episode.logged is not None or episode.discarded)
+    if episode.logged is None and episode.discarded:
+        how = "a time limit" if episode.timed_out else "a termination"
+        said = f"ended the episode by {how} above the monitor, which was then reset and dropped it"
+        _enter(ledger, EPISODES_NOT_LOGGED, "the monitor misses the ending", episode, {"env did": said})
+    if episode.logged is not None and episode.returns:
+        ledger.examined(MONITOR_REWARD_TRANSFORMED, 1)
         # Monitor rounds to six decimals, and VecMonitor sums in float32.
         slack = 1e-6 + 1e-4 * episode.magnitude
-        if not any(isclose(logged, paid, abs_tol=slack) for paid in episode.paid):
-            paid, shown = brief_pair(episode.paid[0], logged)
+        if not any(isclose(episode.logged, own, abs_tol=slack) for own in episode.returns):
+            own, logged = brief_pair(episode.returns[0], episode.logged)
             summary = "the logged return is of scaled, clipped or normalised rewards"
-            self._enter(MONITOR_REWARD_TRANSFORMED, summary, episode, {"env paid": paid, "logged": shown})
+            _enter(ledger, MONITOR_REWARD_TRANSFORMED, summary, episode, {"env gave": own, "logged": logged})
 
-    def _examine_draws(self, episode: Episode) -> None:
-        self._ledger.examined(SEEDS_DUPLICATED, bool(self._draws))
-        if episode.draws in self._draws:
-            env, step = self._draws[episode.draws]
-            twin = f"the episode that env {env} ended at step {step:,}"
+
+@check("env", Episode, {SEEDS_DUPLICATED: "no two episodes were seen to draw random numbers"})
+class SeedCheck:
+    """Remembers the generators' states that recent episodes began from."""
+
+    def __init__(self) -> None:
+        self._earlier: OrderedDict[tuple[int, str], tuple[int, int]] = OrderedDict()
+
+    def __call__(self, episode: Episode, ledger: Ledger) -> None:
+        if not episode.draws:
+            return
+        ledger.examined(SEEDS_DUPLICATED, bool(self._earlier))
+        if (key := (episode.series, episode.draws)) in self._earlier:
+            env, step = self._earlier[key]
+            repeated = f"the episode that env {env} ended at step {step:,}"
             summary = "the env's generator is in a state that another episode began from"
-            return self._enter(SEEDS_DUPLICATED, summary, episode, {"repeats": twin})
-        self._draws[episode.draws] = episode.env, episode.step
-        if len(self._draws) > REMEMBERED_DRAWS:
-            self._draws.popitem(last=False)
+            _enter(ledger, SEEDS_DUPLICATED, summary, episode, {"repeats": repeated})
+            return
+        self._earlier[key] = episode.env, episode.step
+        if len(self._earlier) > REMEMBERED_DRAWS:
+            self._earlier.popitem(last=False)
 
-    def _enter(self, fault: Fault, summary: str, episode: Episode, details: dict[str, str]) -> None:
-        if not self._ledger.count_if_well_known(fault, 1):
-            evidence = pd.DataFrame([{"step": episode.step, "env": episode.env, **details}])
-            details = {"first at": f"the episode that env {episode.env} ended at step {episode.step:,}", **details}
-            self._ledger.found(fault, Sighting(summary, 1, details, evidence))
+
+def _enter(ledger: Ledger, fault: Fault, summary: str, episode: Episode, details: dict[str, str]) -> None:
+    if not ledger.count_if_well_known(fault, 1):
+        evidence = pd.DataFrame([{"step": episode.step, "env": episode.env, **details}])
+        details = {"first at": f"the episode that env {episode.env} ended at step {episode.step:,}", **details}
+        ledger.found(fault, Sighting(summary, 1, details, evidence))

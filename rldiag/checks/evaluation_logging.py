@@ -1,13 +1,14 @@
 """Was each evaluation written, and at the step at which it ran?"""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import pandas as pd
 
+from rldiag.checks.catalog import check
 from rldiag.checks.ledger import Ledger, Sighting
 from rldiag.evidence.arrays import brief
-from rldiag.evidence.logged import LoggedEvaluation, LoggedValue
+from rldiag.evidence.logged import EvaluationLog, LoggedEvaluation
 from rldiag.findings import Fault, counted
 
 _DUMP = "call logger.dump(num_timesteps) right after recording an evaluation"
@@ -32,20 +33,9 @@ EVAL_NOT_LOGGED = Fault(
 FAULTS = [EVAL_STEP_DRIFT, EVAL_NOT_LOGGED]
 
 
-def evaluations_of(values: Iterable[LoggedValue]) -> list[LoggedEvaluation]:
-    """One entry for each evaluation that the values report."""
-    worst: dict[int, LoggedValue] = {}
-    for value in values:
-        if value.evaluation is not None:
-            worst[value.evaluation] = max(worst.get(value.evaluation, value), value, key=_harm)
-    return [
-        LoggedEvaluation(index, one.key, one.value, one.step, one.fate, one.written_step)
-        for index, one in enumerate(worst.values())
-    ]
-
-
-def _harm(value: LoggedValue) -> tuple[bool, bool]:
-    return value.fate != "written", value.written_step != value.step
+@check("logging", EvaluationLog, FAULTS, takes="all")
+def examine_log(logs: Sequence[EvaluationLog], ledger: Ledger) -> None:
+    examine(logs[0].evaluations(), ledger)
 
 
 def examine(evaluations: Sequence[LoggedEvaluation], ledger: Ledger) -> None:
@@ -75,7 +65,7 @@ def _moved(moved: list[LoggedEvaluation]) -> Sighting:
         "logged": f"at step {first.written_step:,}",
         "effect": f"points sit up to {counted(drift.abs().max(), 'steps')} {'too far right' if late else 'off'}",
     }
-    return Sighting(summary, len(moved), details, evidence)
+    return Sighting(summary, len(moved), details, evidence, location=first.location)
 
 
 def _lost(lost: list[LoggedEvaluation]) -> Sighting:
@@ -89,7 +79,7 @@ def _lost(lost: list[LoggedEvaluation]) -> Sighting:
         "first at": _place(first),
         "effect": "; ".join(fates),
     }
-    return Sighting("the result never reaches the log", len(lost), details, _table(lost))
+    return Sighting("the result never reaches the log", len(lost), details, _table(lost), location=first.location)
 
 
 def _place(one: LoggedEvaluation) -> str:
@@ -98,4 +88,4 @@ def _place(one: LoggedEvaluation) -> str:
 
 def _table(evaluations: list[LoggedEvaluation]) -> pd.DataFrame:
     table = pd.DataFrame(map(asdict, evaluations)).rename(columns={"index": "evaluation"})
-    return table.astype({"written_step": "Int64"}).drop(columns=[] if evaluations[0].run else ["run"])
+    return table.astype({"written_step": "Int64"}).drop(columns=["location", *([] if evaluations[0].run else ["run"])])

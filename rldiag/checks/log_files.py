@@ -3,6 +3,7 @@
 import pandas as pd
 
 from rldiag.checks import evaluation_curves, evaluation_logging
+from rldiag.checks.catalog import check
 from rldiag.checks.ledger import Ledger, Sighting
 from rldiag.evidence.run import Run
 from rldiag.findings import Fault, counted
@@ -26,25 +27,18 @@ LOG_DAMAGED = Fault(
     unless="the run is still writing its last line",
     notebook="05_rllib_episode_returns",
 )
-FAULTS = [STEP_AXIS_RESTARTS, LOG_DAMAGED]
 PLACES_SHOWN = 3
 
 
-def examine(run: Run, ledger: Ledger) -> None:
-    ledger.seen.update(run.tally())
-    ledger.skip([LOG_DAMAGED], "the files hold no rows yet")
-    ledger.skip([STEP_AXIS_RESTARTS], "no file has a curve of two steps or more")
-    with ledger.guarded(LOG_DAMAGED.code):
-        _damage(run, ledger)
-    with ledger.guarded(STEP_AXIS_RESTARTS.code):
-        _restarts(run, ledger)
-    with ledger.guarded("evaluation logging"):
-        evaluations, reason = evaluation_curves.traced(run)
-        ledger.skip(evaluation_logging.FAULTS, reason)
-        evaluation_logging.examine(evaluations, ledger)
+@check("logging", Run, evaluation_logging.FAULTS)
+def examine_evaluations(run: Run, ledger: Ledger) -> None:
+    evaluations, reason = evaluation_curves.traced(run)
+    ledger.skip(evaluation_logging.FAULTS, reason)
+    evaluation_logging.examine(evaluations, ledger)
 
 
-def _damage(run: Run, ledger: Ledger) -> None:
+@check("logging", Run, {LOG_DAMAGED: "the files hold no rows yet"})
+def examine_damage(run: Run, ledger: Ledger) -> None:
     damage = run.damage
     ledger.examined(LOG_DAMAGED, run.files.records.sum() + len(damage))
     if len(damage):
@@ -54,7 +48,8 @@ def _damage(run: Run, ledger: Ledger) -> None:
         ledger.found(LOG_DAMAGED, Sighting("the log can't be read", len(damage), details, damage))
 
 
-def _restarts(run: Run, ledger: Ledger) -> None:
+@check("logging", Run, {STEP_AXIS_RESTARTS: "no file has a curve of two steps or more"})
+def examine_restarts(run: Run, ledger: Ledger) -> None:
     stepped = [run.scalars, run.evaluations]
     names = {name for table in stepped for name, steps in table.groupby("run").step if steps.nunique() > 1}
     files = {file for name in names for file in run._sources.get(name, ())}

@@ -1,13 +1,14 @@
 """Do the values that the user logs reach the log, on time, and from the right episode?"""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 
 import pandas as pd
 
+from rldiag.checks.catalog import check
 from rldiag.checks.ledger import Ledger, Sighting
 from rldiag.evidence.arrays import brief
-from rldiag.evidence.logged import LoggedValue, Reading
+from rldiag.evidence.logged import LoggedValue, Reading, Readings
 from rldiag.findings import Fault
 
 METRIC_OVERWRITTEN = Fault(
@@ -40,10 +41,11 @@ METRIC_STEP_DRIFT = Fault(
     notebook="02_eval_step_drift",
     within="for",
 )
-FAULTS = [METRIC_OVERWRITTEN, METRIC_READ_AFTER_RESET, METRIC_STEP_DRIFT]
-FEWEST_READINGS = 2
+NOT_YOURS = "no callback of yours logged a value that could show it"
+MIN_READINGS = 2
 
 
+@check("logging", LoggedValue, {METRIC_OVERWRITTEN: NOT_YOURS, METRIC_STEP_DRIFT: ""}, takes="batches")
 def examine(values: Sequence[LoggedValue], ledger: Ledger) -> None:
     """Of values whose fate is settled. One that was replaced by an equal value isn't among them."""
     users = [one for one in values if one.users]
@@ -52,16 +54,18 @@ def examine(values: Sequence[LoggedValue], ledger: Ledger) -> None:
     ledger.examined(METRIC_STEP_DRIFT, len(written))
     if lost := [one for one in users if one.fate == "overwritten"]:
         summary = f"a later value of {_keys(lost)} replaces this one before any dump"
-        ledger.found(METRIC_OVERWRITTEN, Sighting(summary, len(lost), {"first at": _place(lost[0])}, _table(lost)))
+        details, ledger.location = {"first at": _place(lost[0])}, lost[0].location
+        ledger.found(METRIC_OVERWRITTEN, Sighting(summary, len(lost), details, _table(lost)))
     if late := [one for one in written if (one.written_step or 0) > one.step]:
         details = {"first at": f"{_place(late[0])}; logged at step {late[0].written_step:,}"}
         summary = "the log shows a later step than the one at which it was computed"
-        ledger.found(METRIC_STEP_DRIFT, Sighting(summary, len(late), details, _table(late)))
+        ledger.found(METRIC_STEP_DRIFT, Sighting(summary, len(late), details, _table(late), location=late[0].location))
 
 
-def examine_readings(readings: Mapping[str, Sequence[Reading]], ledger: Ledger) -> None:
-    """Each key's readings. A key is here only if every value that it was given follows from a reset env."""
-    guilty = {key: some for key, some in readings.items() if len(some) >= FEWEST_READINGS}
+@check("logging", Readings, {METRIC_READ_AFTER_RESET: NOT_YOURS}, takes="all")
+def examine_readings(readings: Sequence[Readings], ledger: Ledger) -> None:
+    ledger.examined(METRIC_READ_AFTER_RESET, readings[0].chances)
+    guilty = {key: some for key, some in readings[0].by_key.items() if len(some) >= MIN_READINGS}
     # A constant 0 or 1 is what a difference or ratio of reset values gives, but it proves less than the value itself.
     exact = {key: some for key, some in guilty.items() if all(one.value == one.after_reset for one in some)}
     if not (found := [one for some in (exact or guilty).values() for one in some]):
@@ -72,7 +76,8 @@ def examine_readings(readings: Mapping[str, Sequence[Reading]], ledger: Ledger) 
         "read": f"{first.source}: {brief(first.at_end)} as the episode ended, {brief(first.after_reset)} when read",
     }
     summary = f"{_keys(found)} is read from an env that has already reset"
-    ledger.found(METRIC_READ_AFTER_RESET, Sighting(summary, len(found), details, pd.DataFrame(map(asdict, found))))
+    evidence = pd.DataFrame(map(asdict, found)).drop(columns="location")
+    ledger.found(METRIC_READ_AFTER_RESET, Sighting(summary, len(found), details, evidence, location=first.location))
 
 
 def _keys(values: Sequence[LoggedValue] | Sequence[Reading]) -> str:

@@ -9,10 +9,11 @@ import numpy as np
 import pandas as pd
 
 from rldiag.checks.advantages.mistakes import DISCOUNT_MISMATCH, UNEXPLAINED_MISMATCH
+from rldiag.checks.catalog import check
 from rldiag.checks.cells import Cells
 from rldiag.checks.ledger import Ledger, Sighting
 from rldiag.evidence.arrays import FLOAT32_EPS, Array, brief, pick, rows_differ
-from rldiag.evidence.transitions import Samples, Seam, Transitions
+from rldiag.evidence.transitions import ResetBoundary, Samples, Transitions
 from rldiag.findings import Fault
 
 NSTEP_CROSSES_BOUNDARY = Fault(
@@ -22,22 +23,27 @@ NSTEP_CROSSES_BOUNDARY = Fault(
     harm="The last steps of one episode are credited with the rewards and the value of the next.",
     fix="resume with reset_num_timesteps=False; or, before a learn that resets, mark the newest row: "
     "buffer.timeouts[buffer.pos - 1] += 1 - buffer.dones[buffer.pos - 1]; buffer.dones[buffer.pos - 1] = 1",
-    unless="the few rows at one seam are too small a part of your buffer to matter",
+    unless="the few rows before one reset are too small a part of your buffer to matter",
     notebook="07_silent_today",
 )
-LONGEST_SPAN = 256
+MAX_SPAN = 256
 
 
 @dataclass
 class Account:
+    """How well one n explains the samples."""
+
     rewards: Array  # (T, N) the discounted sums
     wrong: Array  # (T, N) the samples that it doesn't reproduce
 
 
+@check("targets", Transitions, [NSTEP_CROSSES_BOUNDARY, DISCOUNT_MISMATCH])
 def examine(steps: Transitions, ledger: Ledger) -> None:
     if (spans := steps.spans) is None or spans.discounts is None:
-        return
-    cells, stops = Cells(ledger, "stretch", steps.index), steps.stored.done
+        reason = "rldiag doesn't read the target that the learner makes of its samples, and saw no n-step ones"
+        return ledger.skip([NSTEP_CROSSES_BOUNDARY, DISCOUNT_MISMATCH], reason, applies=steps.by_content)
+    cells, stops = Cells.of(steps, ledger), steps.stored.done
+    ledger.skip([NSTEP_CROSSES_BOUNDARY], "no n-step sample was seen to meet an ending or a reset")
     ledger.examined(NSTEP_CROSSES_BOUNDARY, np.count_nonzero(steps.ended[:-1]))
     ledger.examined(DISCOUNT_MISMATCH, steps.rewards.size)
     right = _closest(steps.stored, spans, stops, steps.gamma)
@@ -71,7 +77,7 @@ def _closest(rows: Samples, spans: Samples, stops: Array, gamma: float) -> Accou
     first, env = np.indices((length, envs))
     last, total, size = first.copy(), rows.rewards.copy(), np.abs(rows.rewards)
     best = None
-    for n in range(1, LONGEST_SPAN):
+    for n in range(1, MAX_SPAN):
         wrong = np.abs(total - spans.rewards) > 8 * n * FLOAT32_EPS * size + 1e-37
         wrong |= ~np.isclose(gamma ** (last - first + 1.0), spans.discounts, rtol=8 * n * FLOAT32_EPS, atol=1e-37)
         wrong |= rows.terminal[last, env] != spans.terminal
@@ -89,20 +95,22 @@ def _closest(rows: Samples, spans: Samples, stops: Array, gamma: float) -> Accou
     return best
 
 
-def examine_seam(seam: Seam, ledger: Ledger) -> None:
-    stored, spans = seam.stored, seam.spans
+@check("targets", ResetBoundary, [NSTEP_CROSSES_BOUNDARY])
+def examine_boundary(boundary: ResetBoundary, ledger: Ledger) -> None:
+    stored, spans = boundary.stored, boundary.spans
     ledger.examined(NSTEP_CROSSES_BOUNDARY, stored.rewards.size)
     crossed = rows_differ({"": stored.rewards}, {"": spans.rewards}, axes=2)
     crossed |= rows_differ(stored.next_observations, spans.next_observations, axes=2)
     if spans.discounts is not None:
-        crossed |= ~np.isclose(spans.discounts, seam.one_step, rtol=8 * FLOAT32_EPS, atol=0)
+        crossed |= ~np.isclose(spans.discounts, boundary.one_step, rtol=8 * FLOAT32_EPS, atol=0)
     if not (envs := np.flatnonzero(crossed[0])).size:
         return
     columns = {"env": envs, "reward": stored.rewards[0, envs], "sampled_reward": spans.rewards[0, envs]}
     details = {
-        "first at": f"env {envs[0]}, slot {seam.slot:,}, the last before the reset after {seam.step:,} watched steps",
-        "env did": f"paid {brief(columns['reward'][0])} there, and was reset in mid-episode",
+        "first at": f"env {envs[0]}, buffer index {boundary.buffer_index:,}, "
+        f"the last before the reset after {boundary.step:,} watched steps",
+        "env did": f"gave a reward of {brief(columns['reward'][0])} there, and was reset in mid-episode",
         "sampled": f"a reward of {brief(columns['sampled_reward'][0])}, and a next observation from the new episode",
     }
-    evidence = pd.DataFrame({"step": seam.step, "slot": seam.slot, **columns})
+    evidence = pd.DataFrame({"step": boundary.step, "slot": boundary.buffer_index, **columns})
     ledger.found(NSTEP_CROSSES_BOUNDARY, Sighting("an n-step sample spans a reset", len(envs), details, evidence))

@@ -4,10 +4,11 @@ import numpy as np
 import pandas as pd
 
 from rldiag.checks.advantages.mistakes import UNEXPLAINED_MISMATCH
+from rldiag.checks.catalog import check
 from rldiag.checks.cells import Cells
 from rldiag.checks.ledger import Ledger, Sighting
-from rldiag.evidence.arrays import Array, Parts, brief_apart, cast_like, pick, rows_differ
-from rldiag.evidence.episodes import Cast, Episode, Resumption
+from rldiag.evidence.arrays import Array, Parts, brief_apart, cast_like, identical, pick, rows_differ, same
+from rldiag.evidence.episodes import Cast, FinalObservation, Resumption
 from rldiag.findings import Fault
 
 OBS_ALIASED = Fault(
@@ -64,28 +65,41 @@ def examine_rows(cells: Cells, wrong: Array, truth: Parts, stored: Parts, later:
     cells.enter(UNEXPLAINED_MISMATCH, summary, wrong & ~lossy & ~aliased, truth, stored)
 
 
-def examine_final(episode: Episode, ledger: Ledger) -> None:
-    if episode.final is None:
-        return
+@check("env", FinalObservation, [OBS_ALIASED])
+def examine_final(final: FinalObservation, ledger: Ledger) -> None:
     ledger.examined(OBS_ALIASED, 1)
-    if episode.overwritten is not None and not ledger.count_if_well_known(OBS_ALIASED, 1):
+    if not (identical(final.given, final.kept) or ledger.count_if_well_known(OBS_ALIASED, 1)):
         summary = "the env reuses its array, so the reset overwrites an episode's final observation,"
-        ledger.found(OBS_ALIASED, _sighting(summary, episode.step, episode.env, episode.final, episode.overwritten))
+        ledger.found(OBS_ALIASED, _sighting(summary, final.step, final.env, final.given, final.kept))
 
 
+@check("env", Cast, [OBS_CAST_LOSSY])
 def examine_cast(cast: Cast, ledger: Ledger) -> None:
-    if ledger.count_if_well_known(OBS_CAST_LOSSY, 1):
-        return
-    sighting = _sighting(_LOSSY, cast.step, cast.env, cast.given, cast.kept)
-    sighting.details["dtypes"] = _dtypes(cast.given, cast.kept)
-    ledger.found(OBS_CAST_LOSSY, sighting)
+    ledger.examined(OBS_CAST_LOSSY, 1)
+    if not (same(cast.given, cast.kept) or ledger.count_if_well_known(OBS_CAST_LOSSY, 1)):
+        sighting = _sighting(_LOSSY, cast.step, cast.env, cast.given, cast.kept)
+        sighting.details["dtypes"] = _dtypes(cast.given, cast.kept)
+        ledger.found(OBS_CAST_LOSSY, sighting)
 
 
+@check("storage", Resumption, {TRANSITION_DROPPED: "training didn't go on from an earlier call of learn"})
 def examine_resumption(resumption: Resumption, ledger: Ledger) -> None:
+    if not _is_about_evaluation(resumption):
+        _enter_resumption(resumption, TRANSITION_DROPPED, ledger)
+
+
+@check("evaluation", Resumption, {EVAL_SHARES_TRAIN_ENV: "no evaluation ran between two training steps"})
+def examine_interruption(resumption: Resumption, ledger: Ledger) -> None:
+    if _is_about_evaluation(resumption):
+        _enter_resumption(resumption, EVAL_SHARES_TRAIN_ENV, ledger)
+
+
+def _is_about_evaluation(resumption: Resumption) -> bool:
+    return resumption.evaluated and (resumption.shared or same(resumption.shown, resumption.believed))
+
+
+def _enter_resumption(resumption: Resumption, fault: Fault, ledger: Ledger) -> None:
     stale = rows_differ(resumption.shown, resumption.believed, axes=1)
-    fault = (
-        EVAL_SHARES_TRAIN_ENV if resumption.evaluated and (resumption.shared or not stale.any()) else TRANSITION_DROPPED
-    )
     ledger.examined(fault, 1)
     if not (resumption.shared or stale.any()):
         return
@@ -105,6 +119,6 @@ def _dtypes(given: Parts, kept: Parts) -> str:
 
 
 def _sighting(summary: str, step: int, env: int, given: Parts, kept: Parts) -> Sighting:
-    one, other = brief_apart(given, kept)
-    details = {"first at": f"step {step:,}, env {env}", "env gave": one, "learner": f"got {other}"}
-    return Sighting(summary, 1, details, pd.DataFrame([{"step": step, "env": env, "given": one, "kept": other}]))
+    gave, got = brief_apart(given, kept)
+    details = {"first at": f"step {step:,}, env {env}", "env gave": gave, "learner": f"got {got}"}
+    return Sighting(summary, 1, details, pd.DataFrame([{"step": step, "env": env, "given": gave, "kept": got}]))

@@ -5,6 +5,7 @@ from dataclasses import asdict
 
 import pandas as pd
 
+from rldiag.checks.catalog import check
 from rldiag.checks.ledger import EVIDENCE_ROWS, Ledger, Sighting
 from rldiag.evidence.decisions import Decision, StatefulCall
 from rldiag.findings import Fault, counted
@@ -36,18 +37,13 @@ STATE_NOT_RESET = Fault(
     unless="the policy was trained to carry its memory across episodes",
     notebook="03_lstm_eval_shape",
 )
-FAULTS = [BATCH_MISMATCH, STATE_DROPPED, STATE_NOT_RESET]
+NO_CHANCE = {
+    STATE_DROPPED: "no episode under the recurrent policy reached a second step",
+    STATE_NOT_RESET: "no env began a second episode under the recurrent policy",
+}
 
 
-def dropped(decision: Decision) -> bool:
-    mid_episode = decision.has_history and not decision.first_step
-    return mid_episode and (decision.state != "returned" or bool(decision.flagged))
-
-
-def not_reset(decision: Decision) -> bool:
-    return decision.first_step and decision.state == "returned" and not decision.flagged
-
-
+@check("evaluation", StatefulCall, [BATCH_MISMATCH])
 def examine_call(call: StatefulCall, ledger: Ledger) -> None:
     ledger.examined(BATCH_MISMATCH, 1)
     if call.states == call.observations:
@@ -55,20 +51,19 @@ def examine_call(call: StatefulCall, ledger: Ledger) -> None:
     summary = f"a state for {counted(call.states, 'envs')} comes with {counted(call.observations, 'observations')}"
     silent = "no error: the observations were read as consecutive steps, through one state"
     details = {"first at": f"predict call {call.call}", "effect": call.error or silent}
-    ledger.found(BATCH_MISMATCH, Sighting(summary, 1, details, pd.DataFrame([asdict(call)])))
+    ledger.found(BATCH_MISMATCH, Sighting(summary, 1, details, pd.DataFrame([asdict(call)]).drop(columns="location")))
 
 
+@check("evaluation", Decision, NO_CHANCE, takes="batches")
 def examine_decisions(decisions: Sequence[Decision], ledger: Ledger) -> None:
     with_history = [one for one in decisions if one.has_history]
     starts = sum(one.first_step for one in with_history)
     ledger.examined(STATE_NOT_RESET, starts)
     ledger.examined(STATE_DROPPED, len(with_history) - starts)
-    ledger.skip([STATE_NOT_RESET], "no env began a second episode under the recurrent policy")
-    ledger.skip([STATE_DROPPED], "no episode under the recurrent policy reached a second step")
-    if lost := [one for one in decisions if dropped(one)]:
+    if lost := [one for one in decisions if one.dropped]:
         summary = "predict doesn't act from the state that it last returned"
         ledger.found(STATE_DROPPED, _sighting(summary, lost, "went on with the episode"))
-    if kept := [one for one in decisions if not_reset(one)]:
+    if kept := [one for one in decisions if one.not_reset]:
         summary = "the last episode's state is carried into the next"
         ledger.found(STATE_NOT_RESET, _sighting(summary, kept, "began a new episode"))
 
@@ -94,4 +89,4 @@ def _sighting(summary: str, decisions: list[Decision], env_did: str) -> Sighting
     }
     columns = ["call", "env", "first_step", "flagged", "state", "state_size", "returned_size"]
     evidence = pd.DataFrame({name: [getattr(one, name) for one in decisions[:EVIDENCE_ROWS]] for name in columns})
-    return Sighting(summary, len(decisions), details, evidence)
+    return Sighting(summary, len(decisions), details, evidence, location=first.location)

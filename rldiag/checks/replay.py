@@ -14,6 +14,7 @@ from rldiag.checks.advantages.mistakes import (
     TRUNCATION_AS_TERMINATION,
     UNEXPLAINED_MISMATCH,
 )
+from rldiag.checks.catalog import check
 from rldiag.checks.cells import Cells
 from rldiag.checks.ledger import Ledger
 from rldiag.checks.updates import ACTION_MISMATCH
@@ -31,47 +32,56 @@ TERMINAL_OBS_CLIPPED = Fault(
     unless="these episodes all terminate, so that no value is taken from their final observations",
     notebook="07_silent_today",
 )
-# A memory stores a successor at every ending, where an advantage reads one only at a time limit.
+# A memory stores a next observation at every ending, where an advantage reads one only at a time limit.
 RESET_OBS_AS_NEXT_OBS = replace(mistakes.RESET_OBS_AS_NEXT_OBS, unit="episode ends")
-FAULTS = [
-    TRUNCATION_AS_TERMINATION,
-    TERMINATION_BOOTSTRAPPED,
-    DONES_SHIFTED,
-    REWARDS_SHIFTED,
-    RESET_OBS_AS_NEXT_OBS,
-    UNEXPLAINED_MISMATCH,
-    ACTION_MISMATCH,
-]
+EVERY_ROW = [ACTION_MISMATCH, observations.OBS_CAST_LOSSY, observations.OBS_ALIASED]
+ROW_FAULTS = {
+    **dict.fromkeys([*EVERY_ROW, UNEXPLAINED_MISMATCH], ""),
+    REWARDS_SHIFTED: "every step had the same reward",
+    RESET_OBS_AS_NEXT_OBS: "no final observation was kept that differs from the next episode's first",
+    TERMINAL_OBS_CLIPPED: "no episode ended under VecNormalize",
+}
+FLAG_FAULTS = {
+    TRUNCATION_AS_TERMINATION: "no episode reached a time limit",
+    TERMINATION_BOOTSTRAPPED: "no episode terminated",
+    DONES_SHIFTED: "no episode of several steps ended",
+}
+BY_CONTENT = "the memory's columns are known only by their content, so a wrong one would just not be recognised"
 CUT_OFF = "a cut-off episode is sampled as finished, with no bootstrap,"
-RESET_STORED = "the stored successor is the next episode's first observation"
+RESET_STORED = "the stored next observation is the next episode's first observation"
 PROOF = "replaying this mistake reproduces what sampling gives"
 
 
 def differences(steps: Transitions) -> dict[str, Array]:
     """For each thing that is stored, the (T, N) cells at which it isn't right."""
     stored = steps.stored
-    successors = rows_differ(steps.next_observations, stored.next_observations, axes=2)
+    next_observations = rows_differ(steps.next_observations, stored.next_observations, axes=2)
+    if steps.overwritten is not None:
+        next_observations |= steps.overwritten
     if steps.shares_rows:
-        successors &= ~stored.terminal
+        next_observations &= ~stored.terminal
     if steps.recovered is not None and steps.clipped is not None:
-        successors &= steps.clipped | rows_differ(steps.recovered, stored.next_observations, axes=2)
+        next_observations &= steps.clipped | rows_differ(steps.recovered, stored.next_observations, axes=2)
     actions = rows_differ({"": steps.actions}, {"": stored.actions}, axes=2)
     if steps.action_slack:
         actions &= np.abs(steps.actions - stored.actions).reshape(*actions.shape, -1).max(axis=2) > steps.action_slack
     return {
         "observation": rows_differ(steps.observations, stored.observations, axes=2),
         "action": actions,
-        "reward": _differ(steps.rewards, stored.rewards),
-        "next observation": successors,
+        "reward": _differ(steps.rewards * steps.reward_scale, stored.rewards) & ~(steps.ended & steps.by_content),
+        "next observation": next_observations,
         "terminal": stored.terminal != steps.terminated,
     }
 
 
-def examine(steps: Transitions, ledger: Ledger) -> None:
-    cells, wrong, stored = Cells(ledger, "stretch", steps.index), differences(steps), steps.stored
-    if steps.unread:
+@check("storage", Transitions, ROW_FAULTS)
+def examine_rows(steps: Transitions, ledger: Ledger) -> None:
+    cells, wrong, stored = Cells.of(steps, ledger), differences(steps), steps.stored
+    if steps.recovered is None:
+        ledger.skip([TERMINAL_OBS_CLIPPED], "the env has no VecNormalize", applies=False)
+    if steps.by_content:
         return _examine_in_part(steps, wrong, cells)
-    for fault in (UNEXPLAINED_MISMATCH, ACTION_MISMATCH, observations.OBS_CAST_LOSSY, observations.OBS_ALIASED):
+    for fault in EVERY_ROW:
         ledger.examined(fault, steps.rewards.size)
     later = steps.returned if steps.reused else None
     observations.examine_rows(
@@ -80,13 +90,14 @@ def examine(steps: Transitions, ledger: Ledger) -> None:
     summary = "the stored action doesn't map to the one that the env got"
     cells.enter(ACTION_MISMATCH, summary, wrong["action"], steps.actions, stored.actions)
     _examine_rewards(steps, wrong["reward"], cells)
-    _examine_successors(steps, wrong["next observation"], cells)
-    return _examine_flags(steps, wrong["terminal"], cells)
+    return _examine_next_observations(steps, wrong["next observation"], cells)
 
 
 def _examine_in_part(steps: Transitions, wrong: dict[str, Array], cells: Cells) -> None:
     """A memory whose columns were recognised by their content."""
     cells.ledger.examined(observations.OBS_ALIASED, steps.rewards.size)
+    unjudged = [*EVERY_ROW, UNEXPLAINED_MISMATCH, REWARDS_SHIFTED, TERMINATION_BOOTSTRAPPED, DONES_SHIFTED]
+    cells.ledger.skip(unjudged, BY_CONTENT)
     if steps.latest is not None and wrong["observation"].any():
         stored = steps.stored.observations
         later = np.array([[(row == steps.latest[""]).all(axis=1).any() for row in rows] for rows in stored[""]])
@@ -95,7 +106,7 @@ def _examine_in_part(steps: Transitions, wrong: dict[str, Array], cells: Cells) 
     elif "next observation" in steps.unread:
         cells.ledger.skip([RESET_OBS_AS_NEXT_OBS], "no column of the memory was recognised as the next observations")
     else:
-        # With no bootstrap to read it, a script may keep anything as a termination's successor.
+        # With no bootstrap to read it, a script may keep anything as a termination's next observation.
         truth, kept = steps.next_observations, steps.stored.next_observations
         telling = steps.timed_out & rows_differ(truth, steps.returned, axes=2)
         reset, fault = telling & ~rows_differ(steps.returned, kept, axes=2), mistakes.RESET_OBS_AS_NEXT_OBS
@@ -105,7 +116,7 @@ def _examine_in_part(steps: Transitions, wrong: dict[str, Array], cells: Cells) 
     if "terminal" in steps.unread:
         reason = "no column of the memory was recognised as its terminal flags"
         return cells.ledger.skip([TRUNCATION_AS_TERMINATION], reason)
-    cells.ledger.skip([TRUNCATION_AS_TERMINATION], "no episode reached a time limit")
+    cells.ledger.skip([TRUNCATION_AS_TERMINATION], FLAG_FAULTS[TRUNCATION_AS_TERMINATION])
     cells.ledger.examined(TRUNCATION_AS_TERMINATION, np.count_nonzero(steps.timed_out))
     words = [np.where(flags, "terminal", "not terminal") for flags in (steps.terminated, steps.stored.terminal)]
     return cells.enter(TRUNCATION_AS_TERMINATION, CUT_OFF, wrong["terminal"], *words)
@@ -116,13 +127,12 @@ def _differ(first: Array, second: Array) -> Array:
 
 
 def _inner(shift: int) -> slice:
-    """The rows whose neighbour is in this stretch."""
+    """The rows whose neighbour is among these."""
     return slice(1, None) if shift < 0 else slice(None, -1)
 
 
 def _examine_rewards(steps: Transitions, wrong: Array, cells: Cells) -> None:
     truth, stored = steps.rewards, steps.stored.rewards
-    cells.ledger.skip([REWARDS_SHIFTED], "every step paid the same")
     cells.ledger.examined(REWARDS_SHIFTED, np.count_nonzero(_differ(truth[1:], truth[:-1])) if len(truth) > 1 else 0)
     if not wrong.any():
         return
@@ -133,13 +143,14 @@ def _examine_rewards(steps: Transitions, wrong: Array, cells: Cells) -> None:
             if (known or wrong[rows].any()) and not _differ(guess, stored)[rows].any():
                 summary = f"rewards sit one row {when} their action"
                 return cells.enter(REWARDS_SHIFTED, summary, wrong, truth, stored, proof=PROOF)
-    cells.enter(UNEXPLAINED_MISMATCH, "the stored reward isn't the one that the env paid", wrong, truth, stored)
+    cells.enter(UNEXPLAINED_MISMATCH, "the stored reward isn't the one that the env gave", wrong, truth, stored)
 
 
-def _examine_successors(steps: Transitions, wrong: Array, cells: Cells) -> None:
+def _examine_next_observations(steps: Transitions, wrong: Array, cells: Cells) -> None:
     ledger, truth, stored = cells.ledger, steps.next_observations, steps.stored.next_observations
     used = steps.ended & ~(steps.shares_rows & steps.stored.terminal)
-    ledger.skip([RESET_OBS_AS_NEXT_OBS], "no final observation was kept that differs from the next episode's first")
+    if steps.overwritten is not None:  # That is the env's fault, and has a finding of its own.
+        used, wrong = used & ~steps.overwritten, wrong & ~steps.overwritten
     ledger.examined(RESET_OBS_AS_NEXT_OBS, np.count_nonzero(used & rows_differ(truth, steps.returned, axes=2)))
     if steps.recovered is not None and steps.clipped is not None:
         ledger.examined(TERMINAL_OBS_CLIPPED, np.count_nonzero(used))
@@ -153,16 +164,18 @@ def _examine_successors(steps: Transitions, wrong: Array, cells: Cells) -> None:
         observations.examine_rows(cells, wrong & ~reset, truth, stored, None, "next observation")
 
 
-def _examine_flags(steps: Transitions, wrong: Array, cells: Cells) -> None:
-    ledger, stored = cells.ledger, steps.stored.terminal
+@check("targets", Transitions, {**FLAG_FAULTS, UNEXPLAINED_MISMATCH: ""})
+def examine_flags(steps: Transitions, ledger: Ledger) -> None:
+    """The sampled flag decides whether a target has a bootstrap."""
+    if steps.by_content:
+        return None
+    cells, stored = Cells.of(steps, ledger), steps.stored.terminal
+    wrong = stored != steps.terminated
     words = [np.where(flags, "terminal", "not terminal") for flags in (steps.terminated, stored)]
-    for fault, chances, reason in [
-        (TRUNCATION_AS_TERMINATION, steps.timed_out, "no episode reached a time limit"),
-        (TERMINATION_BOOTSTRAPPED, steps.terminated, "no episode terminated"),
-        (DONES_SHIFTED, steps.ended & ~shifted(steps.ended, 1, True), "no episode of several steps ended"),
-    ]:
-        ledger.skip([fault], reason)
-        ledger.examined(fault, np.count_nonzero(chances))
+    chances = steps.timed_out, steps.terminated, steps.ended & ~shifted(steps.ended, 1, True)
+    for fault, cells_of_fault in zip(FLAG_FAULTS, chances, strict=True):
+        ledger.examined(fault, np.count_nonzero(cells_of_fault))
+    ledger.examined(UNEXPLAINED_MISMATCH, wrong.size)
     stray = (wrong & ~steps.ended).any()
     if stray or (wrong.any() and DONES_SHIFTED.code in ledger.sightings):
         for shift, guess, ends_at_limits in _shifted_flags(steps):

@@ -1,11 +1,14 @@
 """Does the update see the policy that acted, and move it the right way?"""
 
-import numpy as np
+from collections.abc import Sequence
+
 import pandas as pd
 
+from rldiag.checks.catalog import check
 from rldiag.checks.ledger import Ledger, Sighting
 from rldiag.evidence.arrays import Array, brief, brief_pair
-from rldiag.evidence.rollout import LogProbs
+from rldiag.evidence.rollout import ACROSS_BATCHES, WITHIN_A_BATCH, LogProbs, differ
+from rldiag.evidence.updates import OptimiserStep
 from rldiag.findings import Fault
 
 ACTION_MISMATCH = Fault(
@@ -36,22 +39,13 @@ LEARNING_RATE_NEGATIVE = Fault(
     unless="",
     notebook="07_silent_today",
 )
-# Another batch size, or a GPU's TF32, rounds a log-probability by up to about a tenth of this.
-ACROSS_BATCHES = 1e-2
-WITHIN_A_BATCH = 1e-5
 
 
-def differ(first: Array, second: Array, tolerance: float) -> Array:
-    return np.abs(first - second) > tolerance * (1 + np.abs(first))
-
-
-def examine_actions(probed: LogProbs, ledger: Ledger) -> None:
+@check("storage", LogProbs, {ACTION_MISMATCH: "", TRAIN_MODE_MISMATCH: "the policy can't be asked in training mode"})
+def examine_log_probs(probed: LogProbs, ledger: Ledger) -> None:
     wrong = probed.comparable & differ(probed.stored, probed.collecting, ACROSS_BATCHES)
     summary = "the stored action doesn't have the stored log-probability"
     _enter(ledger, ACTION_MISMATCH, summary, probed, wrong, stored=probed.stored, policy=probed.collecting)
-
-
-def examine_modes(probed: LogProbs, ledger: Ledger) -> None:
     if probed.training is None:
         return
     ledger.examined(TRAIN_MODE_MISMATCH, len(probed.rows))
@@ -60,12 +54,15 @@ def examine_modes(probed: LogProbs, ledger: Ledger) -> None:
     _enter(ledger, TRAIN_MODE_MISMATCH, summary, probed, wrong, acting=probed.collecting, training=probed.training)
 
 
-def examine_rate(rate: float, step: int, ledger: Ledger) -> None:
-    ledger.examined(LEARNING_RATE_NEGATIVE, 1)
-    if rate < 0 and not ledger.count_if_well_known(LEARNING_RATE_NEGATIVE, 1):
-        details = {"first at": f"step {step:,}, with a rate of {brief(rate)}"}
-        evidence = pd.DataFrame([{"step": step, "learning_rate": rate}])
-        ledger.found(LEARNING_RATE_NEGATIVE, Sighting("the learning rate is below zero", 1, details, evidence))
+@check("update", OptimiserStep, [LEARNING_RATE_NEGATIVE], takes="batches")
+def examine_rates(steps: Sequence[OptimiserStep], ledger: Ledger) -> None:
+    ledger.examined(LEARNING_RATE_NEGATIVE, len(steps))
+    if negative := [step for step in steps if step.rate < 0]:
+        first, ledger.location = negative[0], negative[0].location or ledger.location
+        details = {"first at": f"step {first.step:,}, with a rate of {brief(first.rate)}"}
+        evidence = pd.DataFrame([(step.step, step.rate) for step in negative], columns=["step", "learning_rate"])
+        summary = "the learning rate is below zero"
+        ledger.found(LEARNING_RATE_NEGATIVE, Sighting(summary, len(negative), details, evidence))
 
 
 def _enter(ledger: Ledger, fault: Fault, summary: str, probed: LogProbs, wrong: Array, **pair: Array) -> None:

@@ -6,6 +6,7 @@ import os
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Callable
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,9 @@ import pandas as pd
 
 from rldiag.evidence.saved import CLASSES, NAMES, RENAMED
 
-VERSION = 1
+VERSION = 2
 MANIFEST, BLOCK = "rldiag-recording.json", "arrays.bin"
-LARGEST_BYTES = 4 * 2**30  # unpacked
+MAX_BYTES = 4 * 2**30  # unpacked
 ZIP_HEADER_BYTES = 30
 
 
@@ -43,14 +44,14 @@ def write(path: Path, content: Any) -> None:
         os.replace(draft, path)
 
 
-def read(path: Path) -> dict[str, Any]:
+def read(path: Path, upgrade: Callable[[int, dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:
     """Only the classes that are marked as `saved` are built."""
     try:
         with zipfile.ZipFile(path) as archive:
             size = sum(entry.file_size for entry in archive.infolist())
-            manifest = json.loads(archive.read(MANIFEST)) if size <= LARGEST_BYTES else None
+            manifest = json.loads(archive.read(MANIFEST)) if size <= MAX_BYTES else None
             if manifest is not None and manifest["version"] <= VERSION:
-                return dict(_decoded(manifest["content"], archive.read(BLOCK)))
+                return upgrade(manifest["version"], dict(_decoded(manifest["content"], archive.read(BLOCK))))
     except (
         zipfile.BadZipFile,
         zlib.error,
@@ -63,7 +64,7 @@ def read(path: Path) -> dict[str, Any]:
     ) as error:
         raise ValueError(f"{path} is a recording that was cut off or damaged ({error}); copy it again.") from None
     if manifest is None:
-        raise ValueError(f"{path} unpacks to {size:,} bytes, and a recording may have {LARGEST_BYTES:,} at most.")
+        raise ValueError(f"{path} unpacks to {size:,} bytes, and a recording may have {MAX_BYTES:,} at most.")
     raise ValueError(
         f"{path} is a recording of format version {manifest['version']}, and this rldiag reads up to {VERSION}; "
         "upgrade rldiag."
@@ -101,8 +102,8 @@ def _decoded(value: Any, block: bytes) -> Any:
         case {"table": columns}:
             return pd.DataFrame({name: pd.Series(inner(cells), dtype=dtype) for name, dtype, cells in columns})
         case {"record": [name, dict(held)]}:
-            ours = {theirs: field for field, theirs in RENAMED[CLASSES[name]].items()}
-            return CLASSES[name](**{ours.get(field, field): inner(item) for field, item in held.items()})
+            ours: dict[Any, str] = {theirs: field for field, theirs in RENAMED[CLASSES[name]].items()}
+            return CLASSES[name](**{str(ours.get(field, field)): inner(item) for field, item in held.items()})
         case {"mapping": dict(items)}:
             return {key: inner(item) for key, item in items.items()}
         case {"tuple": items}:

@@ -13,13 +13,28 @@ Parts = dict[str, Array]
 FLOAT32_EPS = float(np.finfo(np.float32).eps)
 
 
+def to_numpy(value: Any) -> Array:
+    """An array, a tensor on any device, or a list of either."""
+    if isinstance(value, np.ndarray):
+        return value
+    if hasattr(value, "detach"):
+        tensor = value.detach().cpu()
+        return (tensor.float() if str(tensor.dtype) == "torch.bfloat16" else tensor).numpy()  # NumPy has no bfloat16.
+    if isinstance(value, list | tuple):
+        return np.array([to_numpy(item) for item in value])
+    return np.asarray(value)
+
+
 def as_parts(observation: Any) -> Parts:
     """Copy an observation, so that an env that reuses its array can't change the record."""
     if isinstance(observation, np.ndarray):
         return {"": observation.copy()}
-    if isinstance(observation, Mapping):
-        return {str(key): np.array(part) for key, part in observation.items()}
-    return {"": np.array(observation)}
+    if not isinstance(observation, Mapping | tuple):
+        return {"": np.array(to_numpy(observation))}
+    items = observation.items() if isinstance(observation, Mapping) else enumerate(observation)
+    return {
+        f"{key}.{name}" if name else str(key): part for key, inner in items for name, part in as_parts(inner).items()
+    }
 
 
 def from_parts(parts: Parts) -> Any:
@@ -31,7 +46,7 @@ def pick(parts: Parts, index: Any) -> Parts:
 
 
 def stack(many: Sequence[Parts]) -> Parts:
-    return {key: np.stack([parts[key] for parts in many]) for key in many[0]}
+    return {key: np.array([parts[key] for parts in many]) for key in many[0]}
 
 
 def rows_differ(first: Parts, second: Parts, axes: int) -> Array:
@@ -69,7 +84,7 @@ def size_in_bytes(value: Any) -> int:
     if isinstance(value, np.ndarray):
         return value.nbytes
     if isinstance(value, dict):
-        return sum(size_in_bytes(item) for item in value.values())
+        return sum(map(size_in_bytes, value.values()))
     if hasattr(value, "__dataclass_fields__"):
         fields = (getattr(value, name) for name in value.__dataclass_fields__)
         return sum(size_in_bytes(field) for field in {id(field): field for field in fields}.values())

@@ -18,9 +18,10 @@ class StatefulCall:
     observations: int  # the size of the observation's batch
     states: int  # the size of the state's batch
     error: str  # what the call raised, if anything
+    location: str | None
 
 
-@saved("Decision")
+@saved("Decision", keep_first=2048)
 @dataclass(slots=True)
 class Decision:
     """One action that a recurrent policy chose for one env."""
@@ -38,3 +39,13 @@ class Decision:
     action: Array
     reward: float
     ended: bool
+    location: str | None = None
+
+    @property
+    def dropped(self) -> bool:
+        """In mid-episode, it wasn't made from the state that the policy last returned."""
+        return self.has_history and not self.first_step and (self.state != "returned" or bool(self.flagged))
+
+    @property
+    def not_reset(self) -> bool:
+        return self.first_step and self.state == "returned" and not self.flagged

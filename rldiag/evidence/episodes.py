@@ -1,34 +1,57 @@
-"""What was seen of a training env from inside its vector env."""
+"""What was seen of a training env from inside its wrappers."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from rldiag.evidence.arrays import Parts
+
+Change = Literal["merges flags", "hides endings", "drops final", "is bypassed", "casts", "hides its envs"]
 
 
 @dataclass(slots=True)
 class Episode:
-    """One that has just ended."""
+    """One that has ended, and what the reset after it did."""
 
     env: int
-    step: int  # the training step of its end
     timed_out: bool
     logged: float | None  # the return that a monitor gave the learner
-    discarded: bool  # a monitor began afresh without having reported it
-    paid: tuple[float, ...]  # the innermost env's own return, by each way of counting; empty if it wasn't followed
+    returns: tuple[float, ...]  # the innermost env's own, by each way of counting; empty if it wasn't followed
     magnitude: float  # the sum of those rewards' sizes
     draws: str  # a digest of the state in which it found the generators that it drew from; empty if none is known
-    final: Parts | None  # its last observation, if the learner uses that and the next episode's first is another
-    overwritten: Parts | None  # what that very array held after the reset, if it changed
+    discarded: bool = False  # a monitor began afresh without having reported it
+    game_goes_on: bool = False  # a monitor counts on through the reset
+    wiped: dict[str, tuple[float, float]] | None = None  # if studied; attribute: at the end, after the reset
+    step: int = 0  # the training step of its end
+    series: int = 0  # a run that is seeded afresh is meant to repeat the one before, and starts a new series
+    location: str | None = None
 
 
 @dataclass(slots=True)
-class Cast:
-    """An observation that didn't survive the cast to its space's dtype."""
+class Handover:
+    """An observation as one layer returned it, and as the next passed it on."""
 
     env: int
-    step: int
     given: Parts
     kept: Parts
+    step: int = 0
+    location: str | None = None
+
+
+class Cast(Handover):
+    """The next layer cast it to its space's dtype."""
+
+
+class FinalObservation(Handover):
+    """It is an episode's last, and a vector env held it through a reset."""
+
+
+@dataclass(frozen=True)
+class WrapperChange:
+    """Something that one layer of an env does to the steps that pass through it."""
+
+    change: Change
+    layer: str  # its class's name, for the wording only
+    location: str | None
 
 
 @dataclass(slots=True)
@@ -40,3 +63,4 @@ class Resumption:
     shared: bool  # on the training env, and the learner wasn't told
     believed: Parts  # (N, ...) the observation that the learner went on from
     shown: Parts  # (N, ...) the one that the env had last returned
+    location: str | None = None

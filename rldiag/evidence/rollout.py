@@ -7,8 +7,16 @@ from functools import cached_property
 import numpy as np
 
 from rldiag.evidence.arrays import FLOAT32_EPS, Array, Parts
-from rldiag.evidence.endings import Endings
 from rldiag.evidence.saved import saved
+from rldiag.evidence.steps import EndFlags
+
+# Another batch size, or a GPU's TF32, rounds a log-probability by up to about a tenth of this.
+ACROSS_BATCHES = 1e-2
+WITHIN_A_BATCH = 1e-5
+
+
+def differ(first: Array, second: Array, tolerance: float) -> Array:
+    return np.abs(first - second) > tolerance * (1 + np.abs(first))
 
 
 @saved("BufferRows")
@@ -26,6 +34,7 @@ class BufferRows:
     returns: Array  # (T, N) stored critic targets
     first_steps: Array  # (T, N) whether step t really began an episode
     returned: Parts | None = None  # (T, N, ...) what step t returned, if the env returns the same array again
+    location: str | None = None  # the line that stores a row
 
 
 @dataclass
@@ -39,12 +48,15 @@ class LogProbs:
     collecting: Array  # in the mode that collects
     training: Array | None  # in training mode
     comparable: Array  # nothing but the action could make `collecting` differ from `stored`
+    location: str | None = None
 
 
-@saved("Rollout")
+@saved("Rollout", keep_first=16)
 @dataclass
-class Rollout(Endings):
-    rewards: Array  # (T, N) paid by the env on step t
+class Rollout(EndFlags):
+    """What the env did and the critic said, and the advantages that the learner made of it."""
+
+    rewards: Array  # (T, N) given by the env on step t
     terminated: Array  # (T, N) step t ended the task
     truncated: Array  # (T, N) step t reached a time limit
     values: Array  # (T, N) the critic on the observation that step t acted on
@@ -61,6 +73,8 @@ class Rollout(Endings):
     unreal: Array | None = None  # (T, N) no step: padding, or a call that only reset the env. Its reward is NaN
     fitted: bool = False  # gamma and lambda were read from the advantages, and not declared
     standardised: bool = False  # the advantages are known to have been scaled and shifted
+    overwritten: Array | None = None  # (T, N) the reset overwrote the final observation that the learner valued
+    location: str | None = None
 
     @cached_property
     def next_row_values(self) -> Array:

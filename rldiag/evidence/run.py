@@ -25,6 +25,7 @@ class Run:
     damage: pd.DataFrame  # what couldn't be read, and where
     restarts: pd.DataFrame  # where steps fall, or a file goes over the steps of the one that it `overlaps`
     notes: list[str]  # what the files can't give, and how to log it
+    _name: str = ""  # of the path that was loaded
     # For each run's name, its folder under the path that was loaded, and the files that it came from.
     _folders: dict[str, tuple[str, ...]] = field(default_factory=dict)
     _sources: dict[str, list[str]] = field(default_factory=dict)

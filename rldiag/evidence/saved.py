@@ -8,13 +8,14 @@ Class = TypeVar("Class", bound=type)
 CLASSES: dict[str, type] = {}  # by saved name
 NAMES: dict[type, str] = {}
 RENAMED: dict[type, dict[str, str]] = {}  # a field's saved name, where that isn't its Python name
+KEEP_FIRST: dict[type, int] = {}  # how many of a kind a recording keeps, besides each finding's first evidence
 
 
-def saved(name: str, **renamed: str) -> Callable[[Class], Class]:
+def saved(name: str, keep_first: int = 0, **renamed: str) -> Callable[[Class], Class]:
     """Let a dataclass into the saved format. A new field needs a default; any other change needs a migration."""
 
     def register(cls: Class) -> Class:
-        CLASSES[name], NAMES[cls], RENAMED[cls] = cls, name, renamed
+        CLASSES[name], NAMES[cls], RENAMED[cls], KEEP_FIRST[cls] = cls, name, renamed, keep_first
         return cls
 
     return register

@@ -9,7 +9,7 @@ from rldiag.evidence.arrays import Array, Parts
 from rldiag.evidence.rollout import Rollout
 from rldiag.evidence.transitions import Transitions
 
-MOST_COLUMNS = 64  # for one array; a wider one, such as an image, stays whole in its cell
+MAX_COLUMNS = 64  # for one array; a wider one, such as an image, stays whole in its cell
 
 
 def tidy(shape: tuple[int, ...], arrays: Mapping[str, Array | Parts]) -> pd.DataFrame:
@@ -20,7 +20,7 @@ def tidy(shape: tuple[int, ...], arrays: Mapping[str, Array | Parts]) -> pd.Data
         for key, array in (held if isinstance(held, dict) else {"": held}).items():
             label, cells = f"{name}.{key}" if key else name, array.reshape(len(rows), *array.shape[2:])
             width = int(np.prod(array.shape[2:]))
-            if width > MOST_COLUMNS:
+            if width > MAX_COLUMNS:
                 columns[label] = list(cells.copy())
             else:
                 flat = cells.reshape(len(rows), width)
@@ -53,7 +53,7 @@ def of_rollout(rollout: Rollout) -> pd.DataFrame:
 
 def of_transitions(steps: Transitions) -> pd.DataFrame:
     arrays: dict[str, Array | Parts] = {
-        "slot": np.broadcast_to(steps.slots[:, None], steps.rewards.shape),
+        "slot": np.broadcast_to(steps.buffer_indices[:, None], steps.rewards.shape),
         "observation": steps.observations,
         "action": steps.actions,
         "reward": steps.rewards,
@@ -66,7 +66,10 @@ def of_transitions(steps: Transitions) -> pd.DataFrame:
         "stored_next_observation": steps.stored.next_observations,
         "stored_terminal": steps.stored.terminal,
     }
-    return _numbered("stretch", steps.index, tidy(steps.rewards.shape, arrays))
+    table = tidy(steps.rewards.shape, arrays)
+    unread = tuple(f"stored_{name.replace(' ', '_')}" for name in steps.unread)
+    table = table.assign(env=table.env + steps.first_env, **{name: np.nan for name in table if name.startswith(unread)})
+    return _numbered("stretch", steps.index, table)
 
 
 def _numbered(name: str, index: int, table: pd.DataFrame) -> pd.DataFrame:

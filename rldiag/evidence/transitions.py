@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from rldiag.evidence.arrays import Array, Parts, pick
-from rldiag.evidence.endings import Endings
 from rldiag.evidence.saved import saved
+from rldiag.evidence.steps import EndFlags
 
 
 @saved("Samples")
@@ -21,9 +21,11 @@ class Samples:
     discounts: Array | None = None  # on that value, where a sample spans several steps
 
 
-@saved("Transitions")
+@saved("Transitions", keep_first=16, buffer_indices="slots")
 @dataclass
-class Transitions(Endings):
+class Transitions(EndFlags):
+    """What the env did, beside what is stored."""
+
     shown: Parts  # (T + 1, N, ...) what step t acted on; after an ending, the next episode's first observation
     actions: Array  # (T, N, ...) what the env received on step t
     rewards: Array  # (T, N)
@@ -31,7 +33,7 @@ class Transitions(Endings):
     truncated: Array  # (T, N)
     next_observations: Parts  # (T, N, ...) what step t produced, before any reset
     stored: Samples
-    slots: Array  # (T,) each row's place in the memory
+    buffer_indices: Array  # (T,) each row's place in the memory
     gamma: float
     spans: Samples | None = None  # the n-step samples that begin on each row, while row T - 1 is the newest
     recovered: Parts | None = None  # (T, N, ...) next_observations, with each final one normalised and restored
@@ -40,8 +42,13 @@ class Transitions(Endings):
     shares_rows: bool = False  # the memory keeps a next observation only as the following row's observation
     reused: bool = False  # the env returned the same array again
     index: int = 0  # counted from the start of the recording
-    unread: tuple[str, ...] = ()  # what wasn't found in the memory, or was found only by being right: "action"
+    unread: tuple[str, ...] = ()  # what wasn't found in the memory, so that `stored` only repeats the env: "action"
     latest: Parts | None = None  # (B, ...) what an array that the env reuses has held lately
+    by_content: bool = False  # the memory's columns were recognised by what they hold
+    reward_scale: float = 1.0  # by which a script multiplies the rewards that it stores
+    overwritten: Array | None = None  # (T, N) the reset overwrote the final observation on its way to the memory
+    first_env: int = 0  # of a vector env of more than N
+    location: str | None = None
 
     @property
     def observations(self) -> Parts:
@@ -55,11 +62,11 @@ class Transitions(Endings):
 
 
 @dataclass
-class Seam:
+class ResetBoundary:
     """The last row that was stored before a reset from outside, once newer rows follow it. Arrays are (1, N, ...)."""
 
     step: int  # counted from the start of the recording
-    slot: int
+    buffer_index: int
     stored: Samples
     spans: Samples
     one_step: float  # the discount that the memory gives a sample of one step

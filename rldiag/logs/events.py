@@ -20,8 +20,8 @@ from rldiag.logs.contents import Contents, Curves, Track, curves_of, joined
 
 FORMAT = "TensorBoard events"
 # With fewer records than this, setting up the arrays costs more than protobuf does.
-FEWEST_ALIKE = 24
-MOST_LAYOUTS = 16
+MIN_ALIKE = 24
+MAX_LAYOUTS = 16
 # Event{wall_time, step, summary{value{tag, ...}}}, where every length fits in one byte.
 _HEAD = re.compile(
     rb"\x09.{8}(?:\x10([\x80-\xff]{0,8}[\x00-\x7f]))?\x2a([\0-\x7f])\x0a([\0-\x7f])\x0a([\0-\x7f])", re.S
@@ -70,8 +70,8 @@ def _decode(group: records.Records, contents: Contents) -> list[tuple[Array, Cur
     places, data, found = group.places, group.data, []
     others: list[tuple[int, bytes]] = []
     contents.records += len(places)
-    for _ in range(MOST_LAYOUTS):
-        if len(places) < FEWEST_ALIKE or data.shape[1] > 160:
+    for _ in range(MAX_LAYOUTS):
+        if len(places) < MIN_ALIKE or data.shape[1] > 160:
             break
         alike = np.arange(len(places)) == 0
         if layout := _layout(data[0].tobytes()):

@@ -5,11 +5,11 @@ from pathlib import PurePosixPath
 
 import pandas as pd
 
-from rldiag.logs import axes, events, twins
+from rldiag.logs import axes, duplicates, events
 from rldiag.logs.contents import Curves, Track, joined
 
 # Two runs with one seed agree in all but their timings, so the best of several twins is taken.
-LEAST_AGREEMENT = 0.8
+MIN_AGREEMENT = 0.8
 
 
 @dataclass
@@ -58,16 +58,16 @@ class Sorter:
 
     def _twin(self, file: PurePosixPath, format: str, curves: Curves, spans: axes.Spans) -> Strand | None:
         candidates = [
-            (strand, twins.pair_up(strand.curves, curves))
+            (strand, duplicates.pair_up(strand.curves, curves))
             for strand in self.strands
             if strand.folder.is_relative_to(file.parent) and set(strand.spans) != {format}
             if not strand.overlap(spans, format)
         ]
         strand, pairs = max(candidates, key=lambda one: (one[1].agreement, len(one[1].first)), default=(None, None))
-        if strand is None or pairs is None or pairs.agreement < LEAST_AGREEMENT:
+        if strand is None or pairs is None or pairs.agreement < MIN_AGREEMENT:
             return None
         strand.pieces = [
-            twins.merged(strand.curves, curves, pairs, narrowed=set(strand.spans) - {format} == {events.FORMAT})
+            duplicates.merged(strand.curves, curves, pairs, narrowed=set(strand.spans) - {format} == {events.FORMAT})
         ]
         return strand
 

@@ -16,14 +16,14 @@ _ROOT = r"(?:\b[A-Za-z]:[\\/]+|\\\\+|(?<![\w.…*)\]>/-])~?/+)"
 # Quotes show where a path with spaces ends. Of a path, only the last name is kept.
 _QUOTED_PATH = re.compile(rf"""(?<=["']){_ROOT}[^"'\n]*[\\/](?=[^"'\n]*["'])""")
 _PATH = re.compile(rf"{_ROOT}(?:[^\s\\/\"']+(?: [^\s\\/\"',]+)?[\\/]+)+")
-SHORTEST_HOST = 2
+MIN_HOST_LENGTH = 2
 
 
 class Anonymiser:
     def __init__(self, file_names: Iterable[str]) -> None:
         hosts = {platform.node(), *(found[1] for name in file_names if (found := _EVENT_FILE.search(name)))}
         hosts |= {host.partition(".")[0] for host in hosts}
-        longest_first = sorted((host for host in hosts if len(host) >= SHORTEST_HOST), key=len, reverse=True)
+        longest_first = sorted((host for host in hosts if len(host) >= MIN_HOST_LENGTH), key=len, reverse=True)
         self._hosts = [re.compile(rf"(?<![A-Za-z0-9]){re.escape(host)}(?![A-Za-z0-9])") for host in longest_first]
         self._home = re.compile(re.escape(str(Path.home())) + r"(?![\w\\/])")
 

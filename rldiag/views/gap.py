@@ -1,4 +1,4 @@
-"""A ladder of evaluation conditions as a table with intervals, as text, and as a waterfall."""
+"""The gap between two scores as a table with intervals, as text, and as a waterfall."""
 
 import math
 from collections.abc import Callable
@@ -10,18 +10,18 @@ import pandas as pd
 from scipy import stats
 
 from rldiag.evidence.arrays import brief
-from rldiag.evidence.conditions import Ladder, Rung
-from rldiag.views import look
+from rldiag.evidence.evaluation import EvalGap, GapStep
+from rldiag.views import style
 from rldiag.views.templating import fill
 
 CONFIDENCE, POWER = 0.95, 0.8
 COLUMNS = ["change", "detail", "score", "effect", "low", "high", "verdict", "episodes_to_settle"]
 
 
-def table(ladder: Ladder) -> pd.DataFrame:
+def table(gap: EvalGap) -> pd.DataFrame:
     """The first and last rows are scores, and their interval is the score's. Each other row's is its effect's."""
-    first, last = ladder.rungs[0], ladder.rungs[-1]
-    rows = [_total(first.change, first.detail, first), *(_step(*pair) for pair in pairwise(ladder.rungs))]
+    first, last = gap.steps[0], gap.steps[-1]
+    rows = [_total(first.change, first.detail, first), *(_step(*pair) for pair in pairwise(gap.steps))]
     rows.append(_total("evaluation", f"{len(last.scores)} episodes", last))
     return pd.DataFrame(rows, columns=COLUMNS).astype({"episodes_to_settle": "Int64"})
 
@@ -32,11 +32,11 @@ def _interval(values: np.ndarray) -> tuple[float, float]:
     return stats.ttest_1samp(values, 0).confidence_interval(CONFIDENCE)
 
 
-def _total(name: str, detail: str, rung: Rung) -> tuple[object, ...]:
-    return name, detail, rung.scores.mean(), np.nan, *_interval(rung.scores), "", None
+def _total(name: str, detail: str, step: GapStep) -> tuple[object, ...]:
+    return name, detail, step.scores.mean(), np.nan, *_interval(step.scores), "", None
 
 
-def _step(before: Rung, after: Rung) -> tuple[object, ...]:
+def _step(before: GapStep, after: GapStep) -> tuple[object, ...]:
     if after.paired:
         # A monitor rounds what it logs.
         changes = np.where(
@@ -59,8 +59,8 @@ def _step(before: Rung, after: Rung) -> tuple[object, ...]:
     return after.change, after.detail, after.scores.mean(), effect, low, high, verdict, needed
 
 
-def stacks(ladder: Ladder) -> pd.DataFrame:
-    rows = pd.DataFrame(ladder.stacks, columns=["training", "evaluation"])
+def stacks(gap: EvalGap) -> pd.DataFrame:
+    rows = pd.DataFrame(gap.stacks, columns=["training", "evaluation"])
     known = any(rows.training)
     return rows.assign(differs=(rows.training != rows.evaluation) & known)
 
@@ -79,10 +79,10 @@ def sentences(rows: pd.DataFrame) -> list[tuple[str, str, str]]:
     return result
 
 
-def to_text(ladder: Ladder) -> str:
+def to_text(gap: EvalGap) -> str:
     lines = [f"From the training score to the evaluation's, with {CONFIDENCE:.0%} intervals:"]
-    lines += [f"  {name:<18} {number:<28} {words}" for name, number, words in sentences(table(ladder))]
-    layers = stacks(ladder)
+    lines += [f"  {name:<18} {number:<28} {words}" for name, number, words in sentences(table(gap))]
+    layers = stacks(gap)
     width = max(map(len, ["training", *layers.training]))
     lines += ["", f"    {'training':<{width}}   evaluation"]
     lines += [
@@ -91,30 +91,30 @@ def to_text(ladder: Ladder) -> str:
     return "\n".join(lines)
 
 
-def to_html(ladder: Ladder, reword: Callable[[Any], Any]) -> str:
-    rows = table(ladder)
-    png, layers = waterfall(rows).reworded(reword).as_base64(), reword(stacks(ladder))
+def to_html(gap: EvalGap, reword: Callable[[Any], Any]) -> str:
+    rows = table(gap)
+    png, layers = waterfall(rows).reworded(reword).as_base64(), reword(stacks(gap))
     return fill("gap.html", png=png, rows=reword(sentences(rows)), stacks=layers.itertuples(), confidence=CONFIDENCE)
 
 
-def waterfall(rows: pd.DataFrame) -> look.Picture:
-    (axes,) = look.new_axes(height=1.1 + 0.36 * len(rows))
+def waterfall(rows: pd.DataFrame) -> style.Picture:
+    (axes,) = style.new_axes(height=1.1 + 0.36 * len(rows))
     axes.use_sticky_edges = False
-    colours = {"": look.FAINT, "costs": look.ROLES["broken"]["color"], "gains": look.ROLES["fixed"]["color"]}
+    colours = {"": style.FAINT, "costs": style.ROLES["broken"]["color"], "gains": style.ROLES["fixed"]["color"]}
     for place, row in enumerate(rows.itertuples()):
         size = row.score if math.isnan(row.effect) else row.effect
         start, settled = row.score - size, row.verdict in colours
-        axes.barh(place, size, 0.6, left=start, color=colours.get(row.verdict, "white"), edgecolor=look.FAINT)
+        axes.barh(place, size, 0.6, left=start, color=colours.get(row.verdict, "white"), edgecolor=style.FAINT)
         if row.high > row.low:
             axes.plot([start + row.low, start + row.high], [place, place], color="black", linewidth=1, marker="|")
         if place + 1 < len(rows):
-            axes.plot([row.score] * 2, [place - 0.3, place + 1.3], color=look.FAINT, linewidth=0.8)
+            axes.plot([row.score] * 2, [place - 0.3, place + 1.3], color=style.FAINT, linewidth=0.8)
         label = brief(size) if math.isnan(row.effect) else f"{size + 0:+.3g}" + ("" if settled else f", {row.verdict}")
         label = row.verdict if row.verdict == "no effect" else label
         axes.annotate(label, (1.02, place), xycoords=axes.get_yaxis_transform(), va="center", size=9)
-    axes.set_yticks(range(len(rows)), [look.plain(name) for name in rows.change])
+    axes.set_yticks(range(len(rows)), [style.plain(name) for name in rows.change])
     axes.invert_yaxis()
     title = f"From {brief(rows.score.iloc[0])} to {brief(rows.score.iloc[-1])}"
     if len(settled_rows := rows[rows.verdict.isin(["costs", "gains"])]):
         title += f"; the largest part: {settled_rows.change[settled_rows.effect.abs().idxmax()]}"
-    return look.picture_of(look.finish(axes, title, "mean return"))
+    return style.picture_of(style.finish(axes, title, "mean return"))

@@ -12,7 +12,7 @@ import ipywidgets as widgets
 from IPython.display import display
 from matplotlib.ticker import MaxNLocator
 
-from rldiag.views import look
+from rldiag.views import style
 
 # Drawing would otherwise be most of a toy run's time.
 WORK_PER_DRAWING = 3
@@ -56,22 +56,22 @@ class LivePlot:
             self._handle.update(self.picture())
         self._next_frame_at = start + (1 + WORK_PER_DRAWING) * (time.monotonic() - start)
 
-    def picture(self) -> look.Picture:
-        row = look.new_axes(columns=len(self._panels))
+    def picture(self) -> style.Picture:
+        row = style.new_axes(columns=len(self._panels))
         for axes, panel in zip(row, self._panels, strict=True):
             role = "fixed" if panel.startswith("fixed") else "broken"
             lines = {line: points for (name, line), points in self._points.items() if name == panel}
             for line, points in lines.items():
                 label = line if isinstance(line, str) else None
-                style = look.style("truth" if line == "truth" else role, len(points))
+                look = style.line("truth" if line == "truth" else role, len(points))
                 if len(lines) > 2:
-                    style["marker"] = ""
-                axes.plot(*zip(*points, strict=True), label=label, linewidth=1.3, **style)
+                    look["marker"] = ""
+                axes.plot(*zip(*points, strict=True), label=label, linewidth=1.3, **look)
             for name, level in self._levels.items():
-                axes.axhline(level, **look.style("truth", marker="", linewidth=1))
+                axes.axhline(level, **style.line("truth", marker="", linewidth=1))
                 if axes is row[-1]:
                     axes.annotate(name, (1.01, level), xycoords=axes.get_yaxis_transform(), va="center", size=9)
-            look.finish(axes, panel, self._labels[0], self._labels[1] if axes is row[0] else "", legend=False)
+            style.finish(axes, panel, self._labels[0], self._labels[1] if axes is row[0] else "", legend=False)
             if axes.get_legend_handles_labels()[0]:
                 corner: dict[str, Any] = {
                     "loc": "lower right",
@@ -83,15 +83,15 @@ class LivePlot:
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
             if self._xmax is not None:
                 axes.set_xlim(0, self._xmax * 1.04)
-        picture = look.picture_of(row[0])
-        picture.suptitle(look.plain(self.title), x=0.01, ha="left", fontsize=12)
+        picture = style.picture_of(row[0])
+        picture.suptitle(style.plain(self.title), x=0.01, ha="left", fontsize=12)
         return picture
 
 
 class Explorer:
     """A figure under sliders or toggles, which also leaves a still for readers with no kernel."""
 
-    def __init__(self, draw: Callable[..., look.Picture], **controls: widgets.ValueWidget) -> None:
+    def __init__(self, draw: Callable[..., style.Picture], **controls: widgets.ValueWidget) -> None:
         self._draw, self.controls = draw, controls
         self.image = widgets.Image(value=self._png(), format="png", layout={"max_width": "840px"})
         self.problem = widgets.HTML()

@@ -1,17 +1,50 @@
 """A report as plain text, and the sentences that its HTML form shares."""
 
-from rldiag.checks.ledger import Outcome
-from rldiag.findings import Passed, counted, labelled
+from itertools import groupby
+
+from rldiag.evidence.feed import STAGES
+from rldiag.findings import SEVERITIES, Crashed, Outcome, Passed, counted, labelled
+from rldiag.verdicts import Verdicts
 
 
-def render(outcome: Outcome) -> str:
+def render(verdicts: Verdicts, preface: str) -> str:
+    """Of several learners, those that are ok take a line each."""
+    whole, parts = verdicts.whole(), verdicts.several()
+    if not parts:
+        return "\n\n".join(filter(None, [opening(whole), preface, _body(whole)]))
+    overview = [headline(whole), *(labelled("also", f"{remark}.") for remark in whole.remarks)]
+    overview += [f"  {headline(part)}" for part in parts]
+    return "\n\n".join(["\n".join(overview), *(f"{opening(part)}\n\n{_body(part)}" for part in parts if not part.ok)])
+
+
+def headline(outcome: Outcome) -> str:
+    severities = [finding.severity for finding in outcome.findings]
+    faults = [counted(severities.count(kind), f"{kind}s") for kind in SEVERITIES[:2] if kind in severities]
+    result = "OK" if outcome.ok else "CRASHED" if outcome.crashed else "NOT EXAMINED"
+    missing = ", ".join(stage for stage in STAGES if stage in outcome.not_examined)
+    stages = f"Examined: {', '.join(outcome.examined) or 'no stage'}." + f" Not examined: {missing}." * bool(missing)
+    result = f"FAILED ({', '.join(faults)})" if faults else result
+    return f"{result}: {outcome.subject}. {stages}"
+
+
+def opening(outcome: Outcome) -> str:
+    return "\n".join([headline(outcome), *([labelled("why", f"{outcome.unverified}.")] if outcome.unverified else [])])
+
+
+def _body(outcome: Outcome) -> str:
     lines = [summary(outcome)]
-    lines += [labelled("crashed", f"{crash.code}: {crash.error}") for crash in outcome.crashed]
+    lines += [labelled("crashed", f"{codes}: {crash.error}") for codes, crash in crashes(outcome).items()]
     lines += [labelled("also", f"{remark}.") for remark in outcome.remarks]
     if outcome.passed:
-        lines.append(labelled("passed", ", ".join(f"{one.code} ({amount(one)})" for one in outcome.passed)))
+        lines.append(labelled("passed", ", ".join(f"{passed.code} ({amount(passed)})" for passed in outcome.passed)))
     lines += [labelled("skipped", f"{codes}: {reason}") for reason, codes in skips_by_reason(outcome).items()]
     return "\n\n".join([*map(str, outcome.findings), "\n".join(lines)])
+
+
+def crashes(outcome: Outcome) -> dict[str, Crashed]:
+    """Each crash once, under the codes that it left unjudged."""
+    groups = (list(group) for _, group in groupby(outcome.crashed, lambda crash: crash.traceback))
+    return {", ".join(crash.code for crash in group): group[0] for group in groups}
 
 
 def amount(passed: Passed) -> str:
@@ -22,7 +55,7 @@ def summary(outcome: Outcome) -> str:
     notes = sum(finding.severity == "note" for finding in outcome.findings)
     tallies = [f"{len(outcome.findings) - notes} failed"]
     tallies += [counted(notes, "notes")] if notes else []
-    tallies += [f"{len(outcome.passed)} passed", f"{len(outcome.skipped)} skipped"]
+    tallies += [f"{len(outcome.passed)} passed", f"{sum(skip.applies for skip in outcome.skipped)} skipped"]
     tallies += [f"{len(outcome.crashed)} crashed"] if outcome.crashed else []
     seen = ", ".join(counted(number, unit) for unit, number in outcome.seen.items())
     if not outcome.findings and not outcome.passed:
@@ -33,5 +66,6 @@ def summary(outcome: Outcome) -> str:
 def skips_by_reason(outcome: Outcome) -> dict[str, str]:
     codes: dict[str, list[str]] = {}
     for skip in outcome.skipped:
-        codes.setdefault(skip.reason, []).append(skip.code)
+        if skip.applies:
+            codes.setdefault("as above" if skip.reason == outcome.unverified else skip.reason, []).append(skip.code)
     return {reason: ", ".join(names) for reason, names in codes.items()}

@@ -3,21 +3,21 @@
 from collections.abc import Callable, Iterator
 
 from rldiag.checks import evaluation_curves
-from rldiag.checks.ledger import Outcome
 from rldiag.evidence import versions
 from rldiag.evidence.run import Run
 from rldiag.recording import Recording
+from rldiag.verdicts import Verdicts
 from rldiag.views import plots, report_page, stepper
 from rldiag.views.anonymity import Anonymiser
-from rldiag.views.look import Picture
 from rldiag.views.sheets import binders_of
+from rldiag.views.style import Picture
 from rldiag.views.templating import fill
 
 EVIDENCE_ROWS = 20
-MOST_CURVES = 2
+MAX_CURVES = 2
 
 
-def render(outcome: Outcome, evidence: Recording | Run, preface: Callable[[Anonymiser], str]) -> str:
+def render(verdicts: Verdicts, evidence: Recording | Run, preface: Callable[[Anonymiser], str]) -> str:
     hide = Anonymiser(evidence.files.file if isinstance(evidence, Run) else ())
     if isinstance(evidence, Run):
         pictures, stills, recorded_with = list(_pictures(evidence, hide)), [], {}
@@ -25,8 +25,7 @@ def render(outcome: Outcome, evidence: Recording | Run, preface: Callable[[Anony
         pictures, stills, recorded_with = [], list(_stills(evidence, hide)), evidence.versions
     return fill(
         "page.html",
-        preface=preface(hide),
-        report=report_page.render(hide(outcome), EVIDENCE_ROWS, unfolded=True),
+        report=report_page.render(hide(verdicts), preface(hide), EVIDENCE_ROWS, unfolded=True),
         pictures=[picture.as_base64() for picture in pictures],
         stills=stills,
         versions=recorded_with or versions.installed(),
@@ -37,7 +36,9 @@ def render(outcome: Outcome, evidence: Recording | Run, preface: Callable[[Anony
 def _stills(recording: Recording, hide: Anonymiser) -> Iterator[str]:
     """Each kind of row at its first difference, or else the first rows of the first kind."""
     binders = binders_of(recording)
-    for binder in [one for one in binders if one.first_difference is not None] or binders[:1]:
+    for binder in [
+        binder for binder in binders if binder.first_difference is not None and binder.name != "findings"
+    ] or binders[:1]:
         sheet = binder.sheet(*binder.opening_page)
         yield stepper.still(sheet.reworded(hide.text), sheet.opening_row)
 
@@ -48,5 +49,5 @@ def _pictures(run: Run, hide: Anonymiser) -> Iterator[Picture]:
     if len(run.episodes):
         yield plots.episodes(run.episodes).reworded(hide.text)
     # Those that vary most often, since a log is full of constants and settings.
-    for tag in run.scalars.groupby("tag").value.nunique().nlargest(MOST_CURVES).index:
+    for tag in run.scalars.groupby("tag").value.nunique().nlargest(MAX_CURVES).index:
         yield plots.curve(run.scalars[run.scalars.tag == tag]).reworded(hide.text)

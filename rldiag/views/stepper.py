@@ -15,12 +15,12 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from rldiag.evidence.arrays import Array
-from rldiag.views import look
+from rldiag.views import style
 from rldiag.views.sheets.sheet import Binder, Sheet
 from rldiag.views.templating import fill
 
 ROWS_SHOWN = 9
-MOST_ENDINGS_DRAWN = 150
+MAX_ENDINGS_DRAWN = 150
 WIDTH_PX, HEIGHT = 840, 2.0
 # The axes' place in the figure, in fractions, which is how the cursor finds a row.
 LEFT, RIGHT, BOTTOM, TOP = 0.09, 0.87, 0.14, 0.86
@@ -111,7 +111,7 @@ class Stepper:
         row, rows = self.slider.value, len(self._sheet.endings)
         left = LEFT + (RIGHT - LEFT) * (row + 0.5) / rows
         place = {"left": 100 * left, "top": 100 * (1 - TOP), "height": 100 * (TOP - BOTTOM)}
-        cursor = fill("cursor.html", width=WIDTH_PX, aspect=look.WIDTH / HEIGHT, **place)
+        cursor = fill("cursor.html", width=WIDTH_PX, aspect=style.WIDTH / HEIGHT, **place)
         self.table.value = cursor + _table(self._sheet, row)
 
     def _jump(self, marked: Array) -> None:
@@ -141,21 +141,21 @@ def _still(sheet: Sheet, row: int, png: str, caption: str) -> str:
     return fill("still.html", title=sheet.title, png=png, width=WIDTH_PX, rows=_table(sheet, row), caption=caption)
 
 
-def _picture(sheet: Sheet, cursor: int | None = None) -> look.Picture:
-    (axes,) = look.new_axes(height=HEIGHT, layout=None)
-    picture = look.picture_of(axes)
+def _picture(sheet: Sheet, cursor: int | None = None) -> style.Picture:
+    (axes,) = style.new_axes(height=HEIGHT, layout=None)
+    picture = style.picture_of(axes)
     picture.subplots_adjust(left=LEFT, right=RIGHT, bottom=BOTTOM, top=TOP)
     sheet.draw(axes)
     endings = np.flatnonzero(sheet.endings) + 0.5
-    if 0 < len(endings) <= MOST_ENDINGS_DRAWN:
+    if 0 < len(endings) <= MAX_ENDINGS_DRAWN:
         span = axes.get_xaxis_transform()
-        axes.vlines(endings, 0, 1, transform=span, color=look.FAINT, linewidth=0.6, label="ending", zorder=0)
+        axes.vlines(endings, 0, 1, transform=span, color=style.FAINT, linewidth=0.6, label="ending", zorder=0)
     if cursor is not None:
-        axes.axvline(cursor, color=look.ROLES["fixed"]["color"], alpha=0.3, linewidth=4)
+        axes.axvline(cursor, color=style.ROLES["fixed"]["color"], alpha=0.3, linewidth=4)
     axes.set_xlim(-0.5, len(sheet.endings) - 0.5)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.margins(y=0.15)
-    look.finish(axes, sheet.title, ylabel=axes.get_ylabel())
+    style.finish(axes, sheet.title, ylabel=axes.get_ylabel())
     return picture
 
 

@@ -1,26 +1,33 @@
 """Audit a hand-written loop at its optimiser steps, from what its envs and networks were seen to do."""
 
+from collections.abc import Callable
 from dataclasses import replace
-from itertools import takewhile
-from types import FrameType
 
 import numpy as np
 
-from rldiag.capture.loop import advantages, frames, memory, naming, reset_rows
-from rldiag.capture.loop.critics import critics
-from rldiag.capture.loop.networks import NetworkTap, Output
-from rldiag.capture.loop.rows import keys_of
-from rldiag.capture.loop.tracks import Steps, Track
-from rldiag.checks import autoreset
-from rldiag.checks.advantages import mistakes
-from rldiag.checks.advantages.search import Explanation
-from rldiag.recording import Recording
+from rldiag.capture.locations import line_filling
+from rldiag.capture.torch.networks import NetworkTap
+from rldiag.discover import advantages, memory, naming, reset_rows
+from rldiag.discover.critics import critics
+from rldiag.discover.history import History, StepRows, steps_since
+from rldiag.discover.holdings import Holdings, NetworkOutput
+from rldiag.discover.rows import keys_of
+from rldiag.evidence.feed import Feed
+from rldiag.evidence.rollout import Rollout
+from rldiag.evidence.transitions import Transitions
+from rldiag.evidence.updates import BareTargets, ResetRows
 
 # Once it has examined this much, the audit rests.
 ENOUGH_ROLLOUTS, ENOUGH_STEPS, ENOUGH_UPDATES = 4, 2048, 48
-MOST_FAILURES, MOST_VAIN_SEARCHES = 12, 3
+MAX_FAILURES, MAX_VAIN_SEARCHES = 12, 3
 MEMORY_STRIDE = 512  # steps between two looks at a replay memory
-MOST_MINIBATCHES = 3
+MAX_MINIBATCHES = 3
+TOOK = "By their content, rldiag took "
+UNREAD_TARGET = "the script learns from a replay memory, and has no advantages; rldiag doesn't read the target it makes"
+UNREAD_COLUMN = (
+    "no column of the replay memory was recognised as the {}, so its rows can't be vouched for. If the script changes "
+    "them on purpose, do that in an env wrapper"
+)
 GUESSED = (
     "The critic couldn't be asked about observations that the script never valued, so an expected number that "
     "needs one is an estimate"
@@ -28,20 +35,22 @@ GUESSED = (
 
 
 class Audit:
+    """It looks for a rollout's advantages, or for a replay memory, in what `search` finds in the running frames."""
+
     def __init__(
-        self, recording: Recording, networks: NetworkTap, tracks: list[Track], outside: FrameType | None
+        self, feed: Feed, networks: NetworkTap, histories: list[History], search: Callable[[], Holdings]
     ) -> None:
-        self._outside = outside
-        self._recording, self._ledger, self._networks, self._tracks = recording, recording.ledger, networks, tracks
+        self._feed, self._networks, self._histories, self._search = feed, networks, histories, search
+        self.trained_endings: set[tuple[int, int]] = set()  # the clock and column of each that was learned from
         self.saw_time_limit = False
         self._since = 0  # the clock at the update before this one
-        self._window: Steps | None = None
+        self._window: StepRows | None = None
         self._identified = self._named_with_an_ending = False
         self._fractions: list[float] = []
-        self._explanations: list[Explanation] = []
         self._pieces = 0
+        self._filled_at: str | None = None  # the line that fills the advantages, or the memory
         self._memory: memory.Memory | None = None
-        self._track: Track | None = None  # the env whose steps it holds
+        self._history: History | None = None  # the env whose steps it holds
         self._calls = 0  # of that env, at the last look
         self._flags_apart = False
         self._judged_resets: set[tuple[int, int]] = set()
@@ -56,20 +65,20 @@ class Audit:
         if self._memory is not None:
             return self._steps >= ENOUGH_STEPS and self._updates >= ENOUGH_UPDATES
         enough = self._rollouts >= ENOUGH_ROLLOUTS and self._steps >= ENOUGH_STEPS
-        return enough or self._rollouts >= ENOUGH_UPDATES or self._failures >= MOST_FAILURES
+        return enough or self._rollouts >= ENOUGH_UPDATES or self._failures >= MAX_FAILURES
 
-    def before_step(self, frame: FrameType, first: bool) -> None:
+    def before_step(self, first: bool) -> None:
         """At an update's first optimiser step, and at each other optimiser's first."""
         if first:
             self._updates += 1
-            self._identified, self._window = False, None if self._memory else self._steps_since(self._since)
+            self._identified, self._window = False, None if self._memory else steps_since(self._histories, self._since)
         if self._memory is not None:
-            return self._follow_memory(frame) if first else None
+            return self._follow_memory() if first else None
         # A replay memory may need many steps to show itself, so short updates are looked at less and less often.
         is_due = self._updates <= 4 or self._rollouts or not self._updates & (self._updates - 1)
         if self._window is None or self._identified or not (is_due or len(self._window) >= 32):
             return None
-        holdings = frames.search(frame, self._outside)
+        holdings = self._search()
         self._identified = self._examine_rollout(holdings, self._window)
         if first and not self._identified and not self._rollouts and not self._examine_memory(holdings):
             self._failures += 1
@@ -86,94 +95,104 @@ class Audit:
             self._enter_resets(window, outputs, one_rollout=self._identified or len(window) >= 32)
             if self._rollouts and not self._identified:
                 self._failures += 1
-                self._ledger.remark("At some updates no array was recognised, and those steps aren't counted")
+                self._feed.remark("At some updates no array was recognised, and those steps aren't counted")
         # What the networks said after the last optimiser step belongs to the next rollout.
         self._networks.outputs.clear()
         self._networks.outputs.extend(one for one in outputs if one.version == self._networks.version)
         self._since, self._window = clock, None
-        for track in self._tracks:
-            track.whole.clear()
+        for history in self._histories:
+            history.whole.clear()
 
-    def _steps_since(self, clock: int) -> Steps | None:
-        pieces = [step for track in self._tracks for step in _after(track, clock)]
-        shapes = [(one.acted_on.shape[1], one.actions.shape[1]) for one in pieces]
-        commonest = max(set(shapes), key=shapes.count, default=None)
-        alike = sorted(
-            (one for one, shape in zip(pieces, shapes, strict=True) if shape == commonest), key=lambda one: one.clock[0]
-        )
-        return Steps.joined(alike) if alike else None
-
-    def _examine_rollout(self, holdings: frames.Holdings, steps: Steps) -> bool:
-        tracks = [track for track in self._tracks if track.columns[0] in steps.column]
-        groups = [np.flatnonzero(np.isin(steps.column, track.columns)) for track in tracks[-4:]]
-        groups += [np.arange(len(steps))] if len(tracks) > 1 else []
+    def _examine_rollout(self, holdings: Holdings, steps: StepRows) -> bool:
+        histories = [history for history in self._histories if history.columns[0] in steps.column]
+        groups = [np.flatnonzero(np.isin(steps.column, history.columns)) for history in histories[-4:]]
+        groups += [np.arange(len(steps))] if len(histories) > 1 else []
         possible = list(critics(steps, list(self._networks.outputs), groups))
-        found = advantages.candidates(holdings, steps, groups, possible, tracks[0].width, self._fractions)
-        for track in tracks:
-            track.remember_latest()
-        whole = {key: row for track in tracks for key, row in track.whole.items()}
+        found = advantages.candidates(holdings, steps, groups, possible, histories[0].width, self._fractions)
+        for history in histories:
+            history.remember_latest()
+        whole = {key: row for history in histories for key, row in history.whole.items()}
         for critic in {one.critic for one in found}:
-            critic.ask_about_the_rest(steps, whole, self._networks)
-        known = self._explanations if self._vain_searches < MOST_VAIN_SEARCHES else None
-        if not found or (one := advantages.identify(found, holdings, known)) is None:
-            self._vain_searches += any(one.relation.proven for one in found)
+            critic.ask_about_the_rest(steps, whole, self._networks.ask)
+        count, may_search = self._feed.count_mistakes, self._vain_searches < MAX_VAIN_SEARCHES
+        if not found or (one := advantages.identify(found, holdings, count, may_search)) is None:
+            self._vain_searches += any(candidate.relation.proven for candidate in found)
             return False
+        if not self._rollouts:
+            self._feed.expect("the script learns from rollouts, and has no replay memory", Transitions, applies=False)
+            self._filled_at = line_filling(one.candidate.held.name)
         if not self._named_with_an_ending:
-            naming.tell(self._ledger, naming.of_rollout(one, holdings, tracks[0].width))
+            self._tell(naming.of_rollout(one, holdings, histories[0].width))
             self._named_with_an_ending = bool(one.rollout.ended.any())
         if one.guessed_values and one.mistakes:
-            self._ledger.remark(GUESSED)
+            self._feed.remark(GUESSED)
         self._fractions = [one.rollout.gamma, one.rollout.gae_lambda]
-        self._recording.add_rollout(replace(one.rollout, index=self._pieces))
+        self._feed.add(replace(one.rollout, index=self._pieces, location=self._filled_at or self._feed.location))
         self._window = steps[np.isin(steps.column, steps.column[one.candidate.layout.rows])]
         self._count(steps[one.candidate.layout.rows])
         self._rollouts += 1
         # The search that fails is the slow one.
-        self._failures += MOST_FAILURES // 2 * (one.mistakes == advantages.UNEXPLAINED)
+        self._failures += MAX_FAILURES // 2 * (one.mistakes == advantages.UNEXPLAINED)
         self._pieces += 1
         return True
 
-    def _count(self, steps: Steps) -> None:
+    def _tell(self, taken: str) -> None:
+        """A later account has seen more, and replaces an earlier one."""
+        remarks = self._feed.remarks
+        remarks[:] = [TOOK + taken, *(remark for remark in remarks if not remark.startswith(TOOK))]
+
+    def _count(self, steps: StepRows) -> None:
+        self.trained_endings.update(
+            zip(steps.clock[steps.ended].tolist(), steps.column[steps.ended].tolist(), strict=True)
+        )
         self._steps += len(steps)
         cuts = int(np.count_nonzero(steps.timed_out))
         self.saw_time_limit |= cuts > 0
         real = int(np.count_nonzero(~steps.only_reset))
-        self._ledger.seen.update(steps=real, terminations=int(steps.terminated.sum()), truncations=cuts)
+        self._feed.seen.update(steps=real, terminations=int(steps.terminated.sum()), truncations=cuts)
 
-    def _follow_memory(self, frame: FrameType) -> None:
-        assert self._track is not None
-        waiting = (self._track.calls - self._calls) * self._track.envs
-        new = _after(self._track, max(self._since - 1, self._memory_clock))
+    def _follow_memory(self) -> None:
+        assert self._history is not None
+        waiting = (self._history.calls - self._calls) * self._history.envs
+        new = self._history.after(max(self._since - 1, self._memory_clock))
         # Early on, an ending is worth a look of its own: the script may not run for long.
         is_news = any(step.ended.any() for step in new) and self._steps < MEMORY_STRIDE / 2
         is_news |= not self.saw_time_limit and any(step.truncated.any() for step in new)
-        if (waiting >= MEMORY_STRIDE or is_news) and not self._examine_memory(frames.search(frame, self._outside)):
-            self._calls, self._steps = self._track.calls, self._steps + waiting
-        self._examine_minibatch(frame)
+        if (waiting >= MEMORY_STRIDE or is_news) and not self._examine_memory(self._search()):
+            self._calls, self._steps = self._history.calls, self._steps + waiting
+        self._examine_minibatch()
 
-    def _examine_memory(self, holdings: frames.Holdings) -> bool:
-        for track in sorted(self._tracks, key=lambda one: -len(one.steps))[:2]:
-            if track.steps and (found := memory.find(holdings, track, self._since)):
+    def _examine_memory(self, holdings: Holdings) -> bool:
+        for history in sorted(self._histories, key=lambda one: -len(one.steps))[:2]:
+            if history.steps and (found := memory.find(holdings, history, self._since)):
                 break
         else:
             return False
         if self._memory is None:
-            self._ledger.skip(mistakes.FAULTS, "the script learns from a replay memory, and has no advantages")
+            self._feed.expect(UNREAD_TARGET, Rollout, applies=False)
+            self._feed.required, self._feed.disclaimed["targets"] = ("storage",), UNREAD_TARGET
+            self._filled_at = line_filling(found.observations[0])
         terminal, self._flags_apart = memory.terminal_flags(found)
-        for piece in memory.transitions(found, terminal, self._memory_clock, track.reused):
-            self._recording.add_transitions(replace(piece, index=self._pieces))
+        self._feed.disclaimed.pop("storage", None)
+        if found.rewards is None or (terminal is None and found.steps.terminated.any()):
+            self._feed.disclaimed["storage"] = UNREAD_COLUMN.format(
+                "env's rewards" if found.rewards is None else "flags"
+            )
+        for piece in memory.transitions(found, terminal, self._memory_clock, history.reused):
+            self._feed.add(replace(piece, index=self._pieces, location=self._filled_at))
             self._pieces += 1
         if self._memory is None or found.steps.ended.any():
             taken = "; ".join(f"`{name}` for the {role}" for role, name in found.taken.items())
-            naming.tell(self._ledger, f"{taken}, of a replay memory")
+            scaled = f", and the rewards to be scaled by {found.reward_scale:g}" * (found.reward_scale != 1)
+            self._tell(f"{taken}, of a replay memory{scaled}")
         newest = int(found.steps.clock[-1])
-        recorded = Steps.joined(_after(track, self._memory_clock)[::-1] or [found.steps[:0]])
+        recorded = StepRows.joined(history.after(self._memory_clock)[::-1] or [found.steps[:0]])
         self._enter_unstored_resets(recorded[recorded.clock <= newest], found)
         self._count(found.steps[found.steps.clock > self._memory_clock])
-        self._memory, self._memory_clock, self._track, self._calls = found, newest, track, track.calls
+        self._memory, self._memory_clock, self._history, self._calls = found, newest, history, history.calls
         return True
 
-    def _enter_unstored_resets(self, recorded: Steps, found: memory.Memory) -> None:
+    def _enter_unstored_resets(self, recorded: StepRows, found: memory.Memory) -> None:
         steps = found.steps
         if not steps.only_reset.any():
             return self._enter(recorded[recorded.only_reset & (recorded.clock > steps.clock[0])], trained=False)
@@ -183,11 +202,11 @@ class Audit:
             self._enter(steps[steps.only_reset], trained=True)
         return None
 
-    def _wants_a_minibatch(self, steps: Steps) -> bool:
-        is_open = self._flags_apart and self._minibatches < MOST_MINIBATCHES
+    def _wants_a_minibatch(self, steps: StepRows) -> bool:
+        is_open = self._flags_apart and self._minibatches < MAX_MINIBATCHES
         return is_open and bool(steps.timed_out.any())
 
-    def _examine_minibatch(self, frame: FrameType) -> None:
+    def _examine_minibatch(self) -> None:
         """A memory that keeps the two endings apart may still merge them when it samples."""
         assert self._memory is not None
         steps = self._memory.steps
@@ -198,25 +217,22 @@ class Audit:
         keys = next((one for one in batches if np.isin(one, cut).any()), None)
         if keys is not None:
             self._minibatches += 1
-            if name := memory.ends_at_time_limits(frames.search(frame, self._outside), keys, steps):
-                autoreset.examine_targets(name, int(np.isin(keys, cut).sum()), self._ledger)
+            if name := memory.ends_at_time_limits(self._search(), keys, steps):
+                self._feed.add(BareTargets(name, int(np.isin(keys, cut).sum()), line_filling(name)))
 
-    def _enter_resets(self, steps: Steps, outputs: list[Output], one_rollout: bool) -> None:
+    def _enter_resets(self, steps: StepRows, outputs: list[NetworkOutput], one_rollout: bool) -> None:
         if steps.only_reset.any() and not steps.only_reset.all():
-            self._ledger.skip([autoreset.AUTORESET_STEP_STORED], "no row that only reset an env was seen in a batch")
+            self._feed.expect("no row that only reset an env was seen in a batch", ResetRows)
             trained, spared = reset_rows.fates(steps, outputs, one_rollout)
             self._enter(steps[trained], trained=True)
             self._enter(steps[spared], trained=False)
 
-    def _enter(self, resets: Steps, trained: bool) -> None:
+    def _enter(self, resets: StepRows, trained: bool) -> None:
         places = list(zip(resets.clock.tolist(), resets.column.tolist(), strict=True))
         new = np.array([place not in self._judged_resets for place in places], dtype=bool)
         self._judged_resets.update(places)
         if new.any():
             rows = resets[new]
-            autoreset.examine(rows.clock, rows.column, rows.acted_on, rows.successors, trained, self._ledger)
-
-
-def _after(track: Track, clock: int) -> list[Steps]:
-    """The newest first."""
-    return list(takewhile(lambda step: step.clock[0] > clock, reversed(track.steps)))
+            self._feed.add(
+                ResetRows(rows.clock, rows.column, rows.acted_on, rows.next_observations, trained, self._filled_at)
+            )

@@ -2,8 +2,6 @@
 
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import chain, islice
 from numbers import Real
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
@@ -13,47 +11,18 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from rldiag.capture.arrays import to_numpy
+from rldiag.discover.holdings import Held, Holdings
 from rldiag.evidence.arrays import Array
 
-MOST_OBJECTS, DEEPEST, MOST_FIELDS = 5000, 5, 256
-MOST_ITEMS = 2**15  # of a list: its newest
-MOST_CELLS = 2**21  # items and fields of all lists together
-MOST_NUMBERS = 2**24  # in an array made from a list
-WIDEST_RECORD = 32
+MAX_OBJECTS, MAX_DEPTH, MAX_FIELDS = 5000, 5, 256
+MAX_ITEMS = 2**15  # of a list: its newest
+MAX_CELLS = 2**21  # items and fields of all lists together
+MAX_NUMBERS = 2**24  # in an array made from a list
+MAX_RECORD_FIELDS = 32
 SHORT = 16  # a list of no more may also be a bundle of unrelated things
 NOT_THE_SCRIPTS = ("torch.", "rldiag.capture.")
 OPAQUE = (str, bytes, type, ModuleType, gym.Env, gym.vector.VectorEnv, gym.Space, torch.optim.Optimizer)
 NUMERIC = (Real, np.bool_, np.ndarray, torch.Tensor)
-
-
-@dataclass(eq=False)
-class Held:
-    """An array, a tensor, or a list of either or of numbers. Its rows lie along the first axis."""
-
-    name: str
-    source: Any
-
-    @cached_property
-    def size(self) -> int:
-        if isinstance(self.source, list):
-            return sum(item.numel() if torch.is_tensor(item) else np.size(item) for item in self.source)
-        return self.source.numel() if torch.is_tensor(self.source) else self.source.size
-
-    @cached_property
-    def numbers(self) -> Array:
-        """(size,)"""
-        if not isinstance(self.source, list):
-            return to_numpy(self.source).ravel()
-        if not isinstance(self.source[0], np.ndarray | torch.Tensor) and self.size == len(self.source):
-            return np.array([float(item) for item in self.source])
-        return np.concatenate([to_numpy(item).ravel() for item in self.source])
-
-
-@dataclass
-class Holdings:
-    arrays: list[Held] = field(default_factory=list)  # the nearest first
-    fractions: dict[float, None] = field(default_factory=dict)  # each number that could be a gamma or a lambda
 
 
 def search(frame: FrameType | None, outside: FrameType | None) -> Holdings:
@@ -62,7 +31,7 @@ def search(frame: FrameType | None, outside: FrameType | None) -> Holdings:
     seen: set[int] = set()
     waiting = deque((name, value, 0) for name, value in _variables(frame, outside))
     kept = []  # An id stands for its object only while that lives.
-    while waiting and len(seen) < MOST_OBJECTS and cells < MOST_CELLS:
+    while waiting and len(seen) < MAX_OBJECTS and cells < MAX_CELLS:
         name, value, depth = waiting.popleft()
         if isinstance(value, float | np.floating) and 0 < value <= 1:
             found.fractions[float(value)] = None
@@ -72,11 +41,11 @@ def search(frame: FrameType | None, outside: FrameType | None) -> Holdings:
         kept.append(value)
         if _is_array(value):
             found.arrays += [Held(name, value)] if value.ndim and len(value) else []
-        elif depth < DEEPEST:
+        elif depth < MAX_DEPTH:
             if isinstance(value, list | tuple | deque) and value:
-                cells += min(len(value), MOST_ITEMS) * (1 + len(_fields(value[0])))
+                cells += min(len(value), MAX_ITEMS) * (1 + len(_fields(value[0])))
                 found.arrays += [Held(name, items)] if (items := _numeric_items(value)) else []
-            waiting.extend((name + step, part, depth + 1) for step, part in islice(_parts(value), MOST_FIELDS))
+            waiting.extend((name + step, part, depth + 1) for step, part in islice(_parts(value), MAX_FIELDS))
     return found
 
 
@@ -98,23 +67,23 @@ def _is_array(value: Any) -> bool:
 
 
 def _newest(items: Any) -> list[Any]:
-    return list(islice(reversed(items), MOST_ITEMS))[::-1]
+    return list(islice(reversed(items), MAX_ITEMS))[::-1]
 
 
 def _numeric_items(items: Any) -> list[Any] | None:
     """A list of episodes' lists counts as one list."""
     newest = _newest(items)
     if all(isinstance(item, list) for item in newest):
-        newest = list(islice(chain.from_iterable(newest), 8 * MOST_ITEMS))
+        newest = list(islice(chain.from_iterable(newest), 8 * MAX_ITEMS))
     if not newest or not all(isinstance(item, Real | np.bool_) or _is_array(item) for item in newest):
         return None
-    return newest if Held("", newest[:1]).size * len(newest) <= MOST_NUMBERS else None
+    return newest if Held("", newest[:1]).size * len(newest) <= MAX_NUMBERS else None
 
 
 def _fields(value: Any) -> Mapping[str, Any]:
     """By the text that reaches each: ".reward", "['reward']", "[2]"."""
     if isinstance(value, dict):
-        return {f"[{key!r}]": part for key, part in islice(value.items(), MOST_FIELDS)}
+        return {f"[{key!r}]": part for key, part in islice(value.items(), MAX_FIELDS)}
     if isinstance(value, tuple) and hasattr(type(value), "_fields"):
         return {f".{name}": part for name, part in zip(value._fields, value, strict=True)}  # type: ignore[attr-defined]
     if isinstance(value, list | tuple | deque):
@@ -158,7 +127,7 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
 def _columns(records: Sequence[Any] | Array) -> Iterator[tuple[str, Any]]:
     """A list of records, as a list for each field."""
     first = next(iter(records)) if getattr(records, "ndim", 1) == 1 and len(records) > 1 else None
-    if first is None or isinstance(first, NUMERIC) or not 0 < len(names := list(_fields(first))) <= WIDEST_RECORD:
+    if first is None or isinstance(first, NUMERIC) or not 0 < len(names := list(_fields(first))) <= MAX_RECORD_FIELDS:
         return
     rows = [_fields(record) for record in _newest([one for one in records if one is not None])]
     for name in names:

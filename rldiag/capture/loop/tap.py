@@ -1,217 +1,171 @@
-"""See the envs and optimisers of a program that we know nothing about, and get out of its way once that is done."""
+"""Follow the loop of a program that we know nothing about, and get out of its way once enough is seen."""
 
 import sys
-import threading
 import weakref
+from collections import deque
 from collections.abc import Callable
-from contextlib import ExitStack
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import gymnasium as gym
-import numpy as np
 
-from rldiag.capture.hooks import Gate, Hooks
-from rldiag.capture.loop.rows import flat, keys_of
-from rldiag.capture.loop.tracks import Track, flags_of
-from rldiag.recording import Recording
+from rldiag.capture.envs.recorder import MAX_FOLLOWED_TRACKS, EnvRecorder
+from rldiag.capture.envs.track import Track
+from rldiag.capture.hooks import Hooks
+from rldiag.capture.locations import running_line
+from rldiag.capture.loop.learner import LoopLearner
+from rldiag.discover.rows import flat, keys_of, reduced
+from rldiag.evidence.feed import Feed
+from rldiag.evidence.rollout import Rollout
+from rldiag.evidence.steps import Step
+from rldiag.evidence.transitions import Transitions
+from rldiag.evidence.updates import OptimiserStep
 
 if TYPE_CHECKING:
-    from rldiag.capture.loop.audit import Audit
-    from rldiag.capture.loop.networks import NetworkTap
+    from rldiag.capture.torch.networks import NetworkTap
 
-MOST_TRACKS = 64
-MOST_KEYS = 2**20
+MAX_KEYS = 2**20
 # A first time limit may come late in a run. The audit wakes for one, and each time waits for twice as many.
-MOST_WAKINGS = 6
-
-
-class Enough(BaseException):
-    """Raised inside the script to stop it. Its own `except Exception` mustn't catch this."""
+MAX_WAKINGS = 6
 
 
 def _outside_the_block() -> FrameType | None:
     """The caller of the code that began to watch. From there out, frames are a test runner's or a kernel's."""
-    frame = sys._getframe(1)
-    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(
-        ("rldiag.capture.", "rldiag.api", "contextlib")
-    ):
+    frame, ours = sys._getframe(1), ("rldiag.capture.", "rldiag.api", "contextlib")
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(ours):
         frame = frame.f_back
     return frame.f_back
 
 
 class LoopTap:
-    def __init__(self, recording: Recording, most_updates: int | None) -> None:
-        self._recording, self._ledger, self._most_updates = recording, recording.ledger, most_updates
-        self.paused = False  # another tap has the run, so only count its updates
-        self.families: list[type] = [gym.Env, gym.vector.VectorEnv]
-        self._tracks: dict[int, Track] = {}
-        self._listed: list[Track] = []
-        self._audit: Audit | None = None
+    """An optimiser that is made after an update, for weights that none has held, begins another learner."""
+
+    def __init__(self, new_feed: Callable[[], Feed], recorder: EnvRecorder) -> None:
+        self._new_feed, self._recorder, self._outside, self._hooks = new_feed, recorder, _outside_the_block(), Hooks()
         self._networks: NetworkTap | None = None
-        self._clock = self._columns = self._updates = self._wakings = self._cuts = 0
-        self._gate, self._resting = Gate(), False
-        self._optimisers: set[int] = set()  # those that have stepped since the last env step
-        self._envs: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._feeds: weakref.WeakKeyDictionary[Any, Feed] = weakref.WeakKeyDictionary()  # by optimiser
+        self._stepped: set[int] = set()  # the optimisers that have, since the last env step
+        self._begin(new_feed())
 
-    def __enter__(self) -> "LoopTap":
-        self._hooks, self._optimiser_hook, self._thread = Hooks(), ExitStack(), threading.get_ident()
-        self._outside = _outside_the_block()
-        self._recording.expect_a_loop("no torch optimiser took a step after a Gymnasium env did")
-        for family in self.families:
-            self.follow(family)
-        return self
+    def _begin(self, feed: Feed) -> None:
+        self.feed, self._learner = feed, LoopLearner(feed, self._outside)
+        self._followed: deque[Track] = deque()
+        self._resting, self._wakings, self._cuts = False, 0, 0
+        if self._networks is not None:
+            self._learner.attach(self._networks, self._recorder.clock)
 
-    def __exit__(self, *raised: object) -> None:
-        with self._ledger.guarded("auditing the loop"):
-            self._end_update()
-        self._detach()
-        self._audit = self._outside = None
-        self._optimiser_hook.close()
-        self._recording.catch_up()
+    def attach_to_torch(self) -> None:
+        import torch
 
-    def follow(self, family: type) -> None:
-        if family not in self.families:
-            self.families.append(family)
-        self._hooks.on_family(family, "step", self._step, self._gate.is_open, and_later=True)
-        self._hooks.on_family(family, "reset", self._reset, self._gate.is_open, and_later=True)
+        from rldiag.capture.torch.networks import NetworkTap
 
-    def _detach(self) -> None:
+        self._networks = NetworkTap(lambda: self.feed.guarded("recording a network", Rollout, Transitions))
+        self._learner.attach(self._networks, self._recorder.clock)
+        self._hooks.on_class_of(object.__new__(torch.optim.Optimizer), "add_param_group", self._add_weights, bool)
+
+    def close(self) -> None:
         self._hooks.remove()
-        if self._networks:
-            self._networks.detach()
-        for track in self._listed:
-            track.forget()
+        try:
+            self._end_update()
+        finally:
+            self._rest()
+            self._outside = None
 
-    def pause(self) -> None:
-        if not self.paused:
-            self.paused = True
-            if self._networks:
-                self._networks.detach()
+    def step_aside(self) -> None:
+        """While an SB3 model learns, hooks on every module would only slow it."""
+        self._end_update()
+        if self._networks is not None:
+            self._networks.listen(False)
+        self._learner.listening = False
 
-    def _track(self, env: Any) -> Track:
-        if self._envs.get(id(env)) is not env:
-            is_vector = not isinstance(env, gym.Env) or isinstance(env.unwrapped, gym.vector.VectorEnv)
-            mode = (getattr(env, "metadata", None) or {}).get("autoreset_mode")
-            track = Track(self._columns, env.num_envs if is_vector else 1, is_vector, getattr(mode, "value", mode))
-            self._columns += track.envs
-            self._envs[id(env)], self._tracks[id(env)] = env, track
-            self._listed[:] = [*self._listed[-MOST_TRACKS:], track]
-            self._hook_torch(env)
-        return self._tracks[id(env)]
-
-    def _hook_torch(self, env: Any) -> None:
-        """Only once the script has imported it, since that may follow settings of its own."""
-        if "torch" not in sys.modules:
-            return
-        from torch.optim.optimizer import register_optimizer_step_pre_hook
-
-        from rldiag.capture.loop.audit import Audit
-        from rldiag.capture.loop.networks import NetworkTap
-
-        if self._networks is None:
-            self._optimiser_hook.enter_context(register_optimizer_step_pre_hook(self._optimiser_step))
-            self._networks = NetworkTap(self._ledger)
-            self._audit = Audit(self._recording, self._networks, self._listed, self._outside)
-            if not self.paused:
-                self._networks.listen(True)
-        space = getattr(env, "single_action_space", None) if self._tracks[id(env)].is_vector else None
-        space = space or getattr(env, "action_space", None)
-        actions = gym.spaces.flatdim(space) if isinstance(space, gym.Space) and space.is_np_flattenable else 16
-        self._networks.widest_output = max(self._networks.widest_output, 2 * actions + 1)
-
-    def _reset(self, env: Any, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        mask = options.get("reset_mask") if isinstance(options := kwargs.get("options"), dict) else None
-        result = self._gate.call(reset, args, kwargs)
-        with self._ledger.guarded("recording an env reset"):
-            track = self._track(env)
-            if not self.paused:
-                has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)
-                self._learn_of(track, track.was_reset(result[0] if has_info else result, mask))
+    def _add_weights(self, optimiser: Any, add: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = add(*args, **kwargs)
+        with self.feed.guarded("recording an optimiser"):
+            weights = {id(weight): weight for weight in optimiser.param_groups[-1]["params"]}
+            if len(optimiser.param_groups) == 1 and self._learner.updates and weights.keys().isdisjoint(self._weights):
+                self._switch(self._new_feed())
+            self._weights.update(weights)
         return result
 
-    def _learn_of(self, track: Track, *observations: np.ndarray) -> None:
+    def _switch(self, feed: Feed) -> None:
+        self._end_update()
+        self._rest()
+        self._begin(feed)
+
+    def before_use(self, track: Track, env: Any, steps: bool) -> bool:
+        self._end_update()
+        if self._resting:
+            return not self._learner.saw_time_limit and self._wakings < MAX_WAKINGS
+        if track.sub_envs is None and not (track.used_at and steps) and len(self._followed) < MAX_FOLLOWED_TRACKS:
+            self._followed.append(track)
+            self._recorder.follow(track, env)
+        if self._networks is not None and not (steps and self._learner.listening):
+            space = getattr(env, "single_action_space", None) if track.is_vector else None
+            space = space or getattr(env, "action_space", None)
+            actions = gym.spaces.flatdim(space) if isinstance(space, gym.Space) and space.is_np_flattenable else 16
+            self._networks.widest_output = max(self._networks.widest_output, 2 * actions + 1)
+            if not self._learner.listening:
+                self._networks.listen(True)
+                self._learner.listening = True
+        return True
+
+    def was_reset(self, track: Track, mask: Any) -> None:
+        if not self._resting:
+            self._learner.was_reset(track, mask)
+            whole = flat(track.shown, len(next(iter(track.shown.values()), "-")))
+            self._know(whole.shape[1], reduced(whole))
+
+    def _know(self, width: int, *observations: Any) -> None:
         if self._networks is not None:
-            if len(self._networks.known) > MOST_KEYS:
+            if len(self._networks.known) > MAX_KEYS:
                 self._networks.known.clear()
-            self._networks.widths.add(track.width)
+            self._networks.widths.add(width)
             for rows in observations:
                 self._networks.known.update(keys_of(rows).tolist())
 
-    def _step(self, env: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if self._optimisers:
-            with self._ledger.guarded("auditing the loop"):
-                self._end_update()
-            if self._most_updates is not None and self._updates >= self._most_updates:
-                raise Enough
-        if self._resting or self.paused:
-            result = self._gate.call(step, args, kwargs)
-            if self._resting:
-                self._stepped_at_rest(env, result)
-            return result
-        actions = None
-        with self._ledger.guarded("recording an env step"):
-            track = self._track(env)
-            if self._networks is None:
-                self._hook_torch(env)
-            actions = flat(next(iter([*args, *kwargs.values()])), track.envs)
-        result = self._gate.call(step, args, kwargs)
-        if actions is not None:
-            with self._ledger.guarded("recording an env step"):
-                self._clock += 1
-                if (record := track.stepped(self._clock, actions, result)) is not None:
-                    self._learn_of(track, record.following, *([record.successors] if record.ended.any() else []))
-                if self._networks:
-                    self._networks.stepped(self._clock)
-        return result
+    def stepped(self, track: Track, step: Step) -> None:
+        if self._resting:
+            self._learner.skip(track)
+            self._cuts += any(ending.timed_out for ending in step.endings.values())
+            if not self._learner.saw_time_limit and self._cuts >= 2**self._wakings and self._wakings < MAX_WAKINGS:
+                self._resting, self._wakings = False, self._wakings + 1
+                self._learner.wake(step.clock)
+                self.was_reset(track, None)
+                self.before_use(track, track.env(), steps=False)
+        elif added := self._learner.stepped(track, step):
+            width, rows = added
+            self._know(width, rows.following, *([rows.next_observations] if step.endings else []))
+            if len(self._learner.histories[-1].steps) == 1:
+                self._know(width, rows.acted_on)
+        if self._networks is not None:
+            self._networks.stepped(step.clock)
 
-    def _optimiser_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
-        if self._gate.busy or threading.get_ident() != self._thread or not (self._clock or self.paused):
+    def optimiser_stepped(self, optimiser: Any, rate: float) -> None:
+        if not self._learner.updates and self._feeds.get(optimiser, self.feed) is not self.feed:
+            self._switch(self._feeds[optimiser])  # The new optimiser was no new learner's.
+        if not self._learner.steps or self._networks is None:
             return
-        first, is_new = not self._optimisers, id(optimiser) not in self._optimisers
-        self._updates += first
-        self._optimisers.add(id(optimiser))
-        if self._audit and self._networks and not (self.paused or self._resting):
-            if self._updates == 1 and first:
-                self._recording.expect_a_loop("no array was recognised as advantages, returns or a replay memory")
+        first, is_new = not self._stepped, id(optimiser) not in self._stepped
+        self._stepped.add(id(optimiser))
+        self.feed.add(OptimiserStep(self._learner.steps, rate, running_line() if is_new and rate < 0 else None))
+        if not self._resting:
+            self._feeds[optimiser] = self.feed
             if is_new:
-                with self._ledger.guarded("auditing the loop"):
-                    self._audit.before_step(sys._getframe(1), first)
+                self._learner.before_optimiser_step(self._recorder.clock, first)
             self._networks.version += 1
 
     def _end_update(self) -> None:
-        had_steps, self._optimisers = bool(self._optimisers), set()
-        if had_steps and self._audit and not (self.paused or self._resting):
-            self._audit.after_update(self._clock)
-            if self._audit.has_seen_enough:
+        if self._stepped:
+            self._stepped = set()
+            if not self._resting and self._learner.after_update(self._recorder.clock):
+                self.feed.remark("Having examined enough, rldiag let the rest of the run go by")
                 self._rest()
 
     def _rest(self) -> None:
-        assert self._audit is not None
-        self._detach()
-        self._hooks, self._resting, self._cuts = Hooks(), True, 0
-        self._ledger.remark("Having examined enough, rldiag let the rest of the run go by")
-        if self._most_updates is not None or (not self._audit.saw_time_limit and self._wakings < MOST_WAKINGS):
-            for env in self._envs.values():
-                self._hooks.on_class_of(env, "step", self._step, self._is_known_and_outermost)
-
-    def _is_known_and_outermost(self, env: Any) -> bool:
-        return not self._gate.busy and id(env) in self._tracks
-
-    def _stepped_at_rest(self, env: Any, result: tuple[Any, ...]) -> None:
-        with self._ledger.guarded("recording an env step"):
-            assert self._audit is not None and self._networks is not None
-            track = self._track(env)
-            track.calls += 1
-            cut = result[3] if len(result) == 5 else flags_of(result, track.envs)[1]
-            if self._audit.saw_time_limit or not (cut.any() if track.is_vector else cut):
-                return
-            self._cuts += 1
-            if self._cuts >= 2**self._wakings and self._wakings < MOST_WAKINGS:
-                self._wakings += 1
-                self._hooks.remove()
-                self._hooks, self._resting = Hooks(), False
-                self._audit.begin_afresh(self._clock)
-                self._networks.listen(True)
-                for family in self.families:
-                    self.follow(family)
+        self._resting, self._cuts = True, 0
+        if self._networks is not None:
+            self._networks.detach()
+        self._learner.rest()
+        while self._followed:
+            self._recorder.unfollow(self._followed.pop())

@@ -1,1 +1,1 @@
-"""Evidence from a Stable-Baselines3 model."""
+"""An adapter for what Stable-Baselines3 declares: its buffers, settings, callbacks, logger and predict."""

@@ -6,18 +6,19 @@ the batch, by observation and by action. Where several could be the one, the mos
 
 import weakref
 from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from itertools import count
 from typing import Any
 
 import numpy as np
+import torch
 
-from rldiag.capture.arrays import to_numpy
-from rldiag.capture.sb3.env_tap import Step
-from rldiag.checks import recurrent
-from rldiag.evidence.arrays import Array, Parts, as_parts, pick, same
+from rldiag.capture.envs.track import Track
+from rldiag.capture.sb3 import critic
+from rldiag.evidence.arrays import Array, Parts, as_parts, pick, same, to_numpy
 from rldiag.evidence.decisions import Decision, GivenState, StatefulCall
-from rldiag.recording import Recording
+from rldiag.evidence.feed import Feed
+from rldiag.evidence.steps import Step
 
 # Enough for a script that predicts for each of its envs in turn before it steps any.
 REMEMBERED_CALLS = 256
@@ -25,12 +26,16 @@ REMEMBERED_CALLS = 256
 
 @dataclass(slots=True)
 class Call:
+    """One call of a recurrent policy's predict."""
+
     index: int
+    at: int  # the recorder's count of env calls
     observations: Parts  # (B, ...)
     actions: Array  # (B, action size)
     given: Array | None  # (B, state size)
     flags: Array | None  # (B,)
     returned: Array  # (B, state size)
+    location: str | None
 
 
 @dataclass
@@ -38,22 +43,26 @@ class Source:
     """An env, or a vector env of N."""
 
     index: int
-    first_steps: Array  # (N,) the next step begins an episode
+    began: list[int | None]  # for each env, when the episode of its last decision began
     always_flagged: Array  # (N,) every call of this episode was told that it is the first
     histories: list[list[Array]]  # for each env, the states that the policy may last have returned for it
-    observations: Parts = field(default_factory=dict)  # (N, ...) last returned
-    calls_seen: int = 0
 
 
 class DecisionTap:
-    def __init__(self, recording: Recording) -> None:
-        self._recording = recording
-        self._calls: deque[Call] = deque(maxlen=REMEMBERED_CALLS)
-        self._count = 0
-        self._sources: dict[int, Source] = {}
-        self._source_numbers = count()
+    """It remembers the latest calls, and for each env the state that the policy last returned."""
 
-    def predicted(self, policy: Any, asked: dict[str, Any], result: Any, error: Exception | None) -> None:
+    def __init__(self, feed: Feed, model: Any) -> None:
+        self._feed, self._count = feed, 0
+        self._calls: deque[Call] = deque(maxlen=REMEMBERED_CALLS)
+        self._sources: weakref.WeakKeyDictionary[Track, Source] = weakref.WeakKeyDictionary()
+        self._source_numbers = count()
+        modules = model.policy.modules() if hasattr(model, "policy") else ()
+        recurrent = any(isinstance(module, torch.nn.RNNBase | torch.nn.RNNCellBase) for module in modules)
+        feed.expect("no recurrent policy was asked to predict", Decision, StatefulCall, applies=recurrent)
+
+    def predicted(
+        self, at: int, policy: Any, asked: dict[str, Any], result: Any, error: Exception | None, location: str | None
+    ) -> None:
         index, self._count = self._count, self._count + 1
         state = asked["state"]
         # A policy without memory hands back whatever state it was given.
@@ -66,15 +75,17 @@ class DecisionTap:
         if given is not None:
             raised = f"{type(error).__name__}: {error}" if error else ""
             if not error or len(given) != batch:
-                self._recording.add_call(StatefulCall(index, batch, len(given), raised))
+                self._feed.add(StatefulCall(index, batch, len(given), raised, location))
         returned = None if error else _by_env(result[1])
         if returned is None or len(returned) != batch:
             self._forget()
             return
-        self._explain_skips(first=not self._calls)
+        self._feed.expect("predict was never given a state", StatefulCall)
+        self._feed.expect("no Gymnasium or SB3 env was seen to take the recurrent policy's actions", Decision)
         flags = None if asked["episode_start"] is None else to_numpy(asked["episode_start"]).astype(bool).ravel()
         observations = {key: part.reshape(batch, -1) for key, part in as_parts(asked["observation"]).items()}
-        self._calls.append(Call(index, observations, np.array(result[0]).reshape(batch, -1), given, flags, returned))
+        actions = np.array(result[0]).reshape(batch, -1)
+        self._calls.append(Call(index, at, observations, actions, given, flags, returned, location))
 
     def _forget(self) -> None:
         """After a call whose states can't be followed, nothing is known of any env's memory."""
@@ -82,68 +93,49 @@ class DecisionTap:
         for source in self._sources.values():
             source.histories = [[] for _ in source.histories]
 
-    def _explain_skips(self, first: bool) -> None:
-        ledger = self._recording.ledger
-        if first and not self._recording.decisions:
-            ledger.skip([recurrent.BATCH_MISMATCH], "predict was never given a state")
-            unseen = "no Gymnasium or SB3 env was seen to take the recurrent policy's actions"
-            ledger.skip([recurrent.STATE_DROPPED, recurrent.STATE_NOT_RESET], unseen)
+    def stepped(self, track: Track, step: Step) -> None:
+        if not (calls := [call for call in self._calls if call.at >= track.used_at]):
+            return
+        if track not in self._sources:
+            envs = len(step.rewards)
+            self._sources[track] = Source(next(self._source_numbers), [None] * envs, np.zeros(envs, bool), [[]] * envs)
+        self._decide(self._sources[track], step, calls, track)
 
-    def was_reset(self, env: Any, observations: Parts) -> None:
-        source = self._source(env)
-        source.first_steps[:] = True
-        source.observations, source.calls_seen = observations, self._count
-
-    def stepped(self, env: Any, step: Step) -> None:
-        source = self._source(env)
-        calls = [call for call in self._calls if call.index >= source.calls_seen]
-        if calls:
-            self._decide(source, step, calls)
-        source.first_steps |= step.dones
-        source.observations, source.calls_seen = step.observations, self._count
-
-    def _source(self, env: Any) -> Source:
-        if id(env) not in self._sources:
-            envs = vars(env).get("num_envs", 1)
-            unknown = np.zeros(envs, dtype=bool)
-            self._sources[id(env)] = Source(next(self._source_numbers), unknown, unknown.copy(), [[]] * envs)
-            weakref.finalize(env, self._sources.pop, id(env), None)
-        return self._sources[id(env)]
-
-    def _decide(self, source: Source, step: Step, calls: list[Call]) -> None:
+    def _decide(self, source: Source, step: Step, calls: list[Call], track: Track) -> None:
         decisions = []
         for env in range(len(source.histories)):
             rows = _candidates(source, step, calls, env)
             if not rows:
                 # The step repeats an earlier action, or someone else chose it. Any call may have been for it.
-                source.histories[env] = source.histories[env] + [s for call in calls for s in call.returned]
+                source.histories[env] = source.histories[env] + [state for call in calls for state in call.returned]
                 del source.histories[env][:-REMEMBERED_CALLS]
                 continue
-            options = [_decision(source, step, env, call, row) for call, row in rows]
-            decision = min(options, key=lambda one: recurrent.dropped(one) or recurrent.not_reset(one))
+            began = track.began_before.get(env, track.began.get(env))
+            options = [_decision(source, step, env, began != source.began[env], call, row) for call, row in rows]
+            decision = min(options, key=lambda option: option.dropped or option.not_reset)
             source.always_flagged[env] = decision.flagged and (decision.first_step or source.always_flagged[env])
             source.histories[env] = [call.returned[row] for call, row in rows]
-            source.first_steps[env] = False
+            source.began[env] = began
             decisions.append(decision)
         # evaluate_policy leaves the flag set for an env that has played its share and is no longer scored.
-        idle = [one for one in decisions if source.always_flagged[one.env] and not one.first_step]
+        idle = [made for made in decisions if source.always_flagged[made.env] and not made.first_step]
         for decision in decisions:
-            if len(idle) == len(decisions) or not any(decision is one for one in idle):
-                self._recording.add_decision(decision)
+            if len(idle) == len(decisions) or not any(decision is unscored for unscored in idle):
+                self._feed.add(decision)
 
 
 def _candidates(source: Source, step: Step, calls: list[Call], env: int) -> list[tuple[Call, int]]:
     """The (call, row of its batch) pairs that may have chosen this env's action."""
     envs = len(source.histories)
     rows = [(call, row) for call in calls for row in ([env] if len(call.actions) == envs else range(len(call.actions)))]
-    shown = pick(source.observations, env)
+    shown = pick(step.acted_on, env)
     saw_it = [(call, row) for call, row in rows if shown and same(shown, pick(call.observations, row))]
     action = step.actions[env].ravel() if step.actions.shape[:1] == (envs,) else None
     chose_it = [(call, row) for call, row in saw_it or rows if np.array_equal(call.actions[row], action)]  # type: ignore[arg-type]
     return chose_it or saw_it
 
 
-def _decision(source: Source, step: Step, env: int, call: Call, row: int) -> Decision:
+def _decision(source: Source, step: Step, env: int, first_step: bool, call: Call, row: int) -> Decision:
     history = [state for state in source.histories[env] if state.any()]
     given = None if call.given is None else call.given[row]
     flagged = None if call.flags is None else bool(call.flags[row % len(call.flags)])
@@ -157,7 +149,7 @@ def _decision(source: Source, step: Step, env: int, call: Call, row: int) -> Dec
         call=call.index,
         source=source.index,
         env=env,
-        first_step=bool(source.first_steps[env]),
+        first_step=first_step,
         has_history=bool(history),
         flagged=flagged,
         state=state,
@@ -166,13 +158,14 @@ def _decision(source: Source, step: Step, env: int, call: Call, row: int) -> Dec
         observation={key: part.copy() for key, part in pick(call.observations, row).items()},
         action=call.actions[row],
         reward=float(step.rewards[env]),
-        ended=bool(step.dones[env]),
+        ended=env in step.endings,
+        location=call.location,
     )
 
 
 def _batch_size(policy: Any, observation: Any) -> int | None:
     try:
-        tensor = policy.obs_to_tensor(observation)[0]
+        tensor = critic.as_input(policy, as_parts(observation))
     except (ValueError, AssertionError):
         return None  # Not an observation of this policy's: SB3's own error says so.
     return len(next(iter(tensor.values())) if isinstance(tensor, dict) else tensor)

@@ -1,7 +1,6 @@
 """Follow each value from a logger's `record` to the dump that writes it, if one does."""
 
 import math
-from collections.abc import Callable
 from numbers import Real
 from typing import Any, Protocol
 
@@ -9,10 +8,12 @@ import numpy as np
 import torch
 from stable_baselines3.common.logger import DISABLED, Logger
 
-from rldiag.capture.hooks import Gate, Hooks
+from rldiag.capture.locations import running_line
 from rldiag.capture.sb3.metric_reads import MetricReads
-from rldiag.evidence.logged import LoggedValue
-from rldiag.recording import Recording
+from rldiag.evidence.feed import Feed
+from rldiag.evidence.logged import EvaluationLog, LoggedValue, Readings
+
+MAX_EVALUATION_VALUES = 10_000
 
 
 class Context(Protocol):
@@ -25,67 +26,57 @@ class Context(Protocol):
 
 
 class LoggerTap:
-    def __init__(self, hooks: Hooks, recording: Recording, model: Any, context: Context, reads: MetricReads) -> None:
-        self._recording, self._model, self._context = recording, model, context
-        self._reads = reads
+    """A value is handed on once its fate is settled; an evaluation's is in the log from the start."""
+
+    def __init__(self, feed: Feed, model: Any, context: Context, reads: MetricReads) -> None:
+        self._feed, self._model, self._context, self._reads = feed, model, context, reads
         self._algorithms_keys: set[str] = set()
-        self._gate = Gate()
         self._logger: Logger | None = None
         self._pending: dict[str, list[LoggedValue]] = {}  # several only where record_mean averages them
         self._everyday_keys: set[str] = set()  # recorded outside evaluations too, so no evaluation's result
-        hooks.on_family(Logger, "record", self._record, self._is_the_models)
-        hooks.on_family(Logger, "record_mean", self._record_mean, self._is_the_models)
-        hooks.on_family(Logger, "dump", self._dump, self._is_the_models)
+        self._log = EvaluationLog()
 
-    def _is_the_models(self, logger: Logger) -> bool:
-        return logger is vars(self._model).get("_logger") and not self._gate.busy
-
-    def _call(self, logger: Logger, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def called(self, method: str, logger: Logger, args: Any, kwargs: Any) -> None:
         if logger is not self._logger:
             self._logger, self._pending = logger, {}  # learn() made a new logger, and dropped the old one's.
-        return self._gate.call(method, args, kwargs)
+        try:
+            if method == "dump":
+                self._dumped(logger, int(next(iter(args), kwargs.get("step", 0))))
+            else:
+                key, value = args[0] if args else kwargs["key"], args[1] if len(args) > 1 else kwargs["value"]
+                self._note(key, value, averaged=method == "record_mean")
+        except Exception as error:
+            self._feed.crashed("recording the logger", error, LoggedValue, EvaluationLog, Readings)
 
-    def _record(self, logger: Logger, record: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = self._call(logger, record, *args, **kwargs)
-        with self._recording.ledger.guarded("recording the logger"):
-            self._note(*_key_and_value(*args, **kwargs), averaged=False)
-        return result
-
-    def _record_mean(self, logger: Logger, record: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = self._call(logger, record, *args, **kwargs)
-        with self._recording.ledger.guarded("recording the logger"):
-            self._note(*_key_and_value(*args, **kwargs), averaged=True)
-        return result
-
-    def _dump(self, logger: Logger, dump: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        result = self._call(logger, dump, *args, **kwargs)
-        with self._recording.ledger.guarded("recording the logger"):
-            step = int(next(iter(args), kwargs.get("step", 0)))
-            for key, values in self._pending.items():
-                self._reads.written(key)
-                for value in values:
-                    value.fate, value.written_step = "written", step
-                    if logger.level == DISABLED:
-                        value.evaluation = None  # Nothing is meant to be written.
-                    elif value.evaluation is None:
-                        self._recording.add_value(value)
-            self._pending = {}
-        return result
+    def _dumped(self, logger: Logger, step: int) -> None:
+        pending, self._pending = self._pending, {}
+        for key, values in pending.items():
+            self._reads.written(key)
+            for value in values:
+                value.fate, value.written_step = "written", step
+                if logger.level == DISABLED:
+                    value.evaluation = None  # Nothing is meant to be written.
+                elif value.evaluation is None:
+                    self._feed.add(value)
 
     def _note(self, key: str, given: Any, averaged: bool) -> None:
         number = _as_number(given)
         if number is None:
             return
+        by_algorithm, step = self._context.algorithm_is_running, self._model.num_timesteps
+        if by_algorithm and key in self._algorithms_keys:  # The short way, for what is recorded on every step.
+            self._pending[key] = [LoggedValue(key, number, step, True, None)]
+            return
         evaluation = self._context.evaluation_to_report
-        if self._context.algorithm_is_running:
+        if by_algorithm:
             self._algorithms_keys.add(key)
         users = evaluation is None and key not in self._algorithms_keys
         if evaluation is None:
             self._everyday_keys.add(key)
         elif key in self._everyday_keys:
             evaluation = None
-        value = LoggedValue(key, number, self._model.num_timesteps, self._context.algorithm_is_running, evaluation)
-        value.users = users and not averaged
+        value = LoggedValue(key, number, step, by_algorithm, evaluation, users=users and not averaged)
+        value.location = running_line()
         if users:
             self._reads.recorded(value)
         earlier = self._pending.pop(key, [])
@@ -95,19 +86,19 @@ class LoggerTap:
             if not averaged:
                 old.fate = "overwritten"
                 if old.users and value.users and old.value != number and not math.isnan(number):
-                    self._recording.add_value(old)
+                    self._feed.add(old)
         kept = [old for old in earlier if old.evaluation is not None] if averaged else []
         self._pending[key] = [*kept, value]
-        if evaluation is not None:
-            self._recording.evaluated.append(value)
-
-
-def _key_and_value(key: str, value: Any, *rest: Any, **options: Any) -> tuple[str, Any]:
-    return key, value
+        if evaluation is not None and len(self._log.values) >= MAX_EVALUATION_VALUES:
+            self._feed.remark(f"Only the first {MAX_EVALUATION_VALUES:,} values of evaluations were followed")
+        elif evaluation is not None:
+            self._log.values.append(value)
+            if len(self._log.values) == 1:
+                self._feed.add(self._log)
 
 
 def _as_number(value: Any) -> float | None:
     """None for what has no place on a curve: text, a video, a histogram."""
-    if isinstance(value, float | Real) or (isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 0):
+    if isinstance(value, (float, Real)) or (isinstance(value, np.ndarray | torch.Tensor) and value.ndim == 0):
         return float(value.item() if isinstance(value, torch.Tensor) else value)
     return None

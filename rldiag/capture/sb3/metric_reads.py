@@ -3,7 +3,6 @@
 import re
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import isclose
 from numbers import Real
@@ -12,24 +11,25 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rldiag.capture.envs.layers import layers_of
+from rldiag.capture.envs.sub_env import MAX_NUMBERS
+from rldiag.capture.envs.track import Track
 from rldiag.capture.hooks import Hooks, is_
-from rldiag.capture.sb3.env_tap import Step
-from rldiag.capture.sb3.member import MOST_NUMBERS
-from rldiag.capture.sb3.members import LocalMembers
-from rldiag.capture.sb3.training_env import TrainingEnv
-from rldiag.checks.ledger import ENOUGH_ROWS
-from rldiag.checks.metrics import METRIC_READ_AFTER_RESET
-from rldiag.evidence.logged import LoggedValue, Reading
-from rldiag.recording import Recording
+from rldiag.evidence.episodes import Episode
+from rldiag.evidence.feed import Feed
+from rldiag.evidence.logged import LoggedValue, Reading, Readings
+from rldiag.evidence.steps import Step
 
 # Looking costs time, so after these endings it goes on only while some key is under suspicion.
 FIRST_ENDINGS = 16
-REMEMBERED_READS = 256
+REMEMBERED_READS, MAX_READINGS = 256, 1000
 Read = tuple[str, float, float]  # its source, what that held at the episode's end, and what after the reset
 
 
 @dataclass
 class Suspect:
+    """A key, for as long as every value of it could have come from a reset env."""
+
     readings: list[Reading] = field(default_factory=list)
     infos: set[str] | None = None  # the keys of an ending's info that have held every one of these values too
     cleared: bool = False
@@ -39,41 +39,39 @@ class Suspect:
         first = next(iter(self.readings), reading)
         if reading is None or first is None or (reading.value != reading.after_reset and reading.value != first.value):
             self.cleared, self.readings = True, []
-        elif not self.cleared and len(self.readings) < 10 * ENOUGH_ROWS:
+        elif not self.cleared and len(self.readings) < MAX_READINGS:
             self.readings.append(reading)
 
 
 class MetricReads:
     """A key is judged twice: by all of its values, and by those that were written."""
 
-    def __init__(self, recording: Recording, callbacks: Sequence[Any]) -> None:
-        self._recording, self._callbacks = recording, callbacks
+    def __init__(self, feed: Feed, callbacks: Sequence[Any]) -> None:
+        self._feed, self._callbacks, self._readings = feed, callbacks, Readings()
         self._reads: dict[int, deque[Read]] = defaultdict(lambda: deque(maxlen=REMEMBERED_READS))
         self._suspects: dict[tuple[str, bool], Suspect] = defaultdict(Suspect)
         self._pending: dict[str, tuple[Reading | None, set[str]]] = {}
         self._step: Step | None = None  # the last one, if it ended an episode
         self._infos: list[dict[str, Any]] = []
         self._endings = 0
-        self._looked = False
+        self._episodes: dict[int, Episode] = {}
+        self._looked = self.wants_to_look = False
 
-    def stepped(self, step: Step, infos: Sequence[dict[str, Any]]) -> None:
-        self._step = step if step.endings else None
-        if step.endings:
+    def stepped(self, step: Step, episodes: dict[int, Episode], infos: Sequence[dict[str, Any]]) -> None:
+        self._step, self.wants_to_look = step if episodes else None, False
+        if episodes:
+            if not self._endings:
+                self._feed.add(self._readings)
             self._endings += 1
-            self._infos = [infos[env] for env in step.endings]
-            wanted = self._endings <= FIRST_ENDINGS or any(not one.cleared for one in self._suspects.values())
-            self._looked = wanted and all(one.wiped is not None for one in step.endings.values())
+            self._episodes, self._infos = episodes, [infos[env] for env in step.endings]
+            wanted = self._endings <= FIRST_ENDINGS or any(not suspect.cleared for suspect in self._suspects.values())
+            self._looked = self.wants_to_look = wanted and all(ended.wiped is not None for ended in episodes.values())
 
-    @property
-    def wants_to_look(self) -> bool:
-        return self._step is not None and self._looked
-
-    @contextmanager
-    def looking(self, training: TrainingEnv) -> Iterator[None]:
-        """Around the callbacks of an ending step."""
-        members, hooks = training.members, Hooks()
-        if isinstance(members, LocalMembers) and "__getattribute__" not in vars(gym.Env):
-            places = {id(layer): place for place, member in enumerate(members.members) for layer in member.layers}
+    def spy_on(self, track: Track) -> Hooks:
+        """For the callbacks of an ending step."""
+        hooks, local = Hooks(), track.sub_envs and track.sub_envs.local
+        if local and "__getattribute__" not in vars(gym.Env):
+            places = {id(layer): env for env in self._episodes for layer in local.sub_envs[env].layers}
 
             def spy(layer: Any, name: str) -> Any:
                 if id(layer) in places:
@@ -82,12 +80,10 @@ class MetricReads:
 
             hooks.on_attribute_reads(gym.Env, spy)
         else:
-            hooks.on_class_of(training.base, "get_attr", self._get_attr, is_(training.base))
-            hooks.on_class_of(training.base, "env_method", self._env_method, is_(training.base))
-        try:
-            yield
-        finally:
-            hooks.remove()
+            base = layers_of(track.env())[-1]
+            hooks.on_class_of(base, "get_attr", self._get_attr, is_(base))
+            hooks.on_class_of(base, "env_method", self._env_method, is_(base))
+        return hooks
 
     def _get_attr(self, env: Any, get_attr: Callable[..., Any], attr_name: str, *args: Any, **kwargs: Any) -> Any:
         for place in range(env.num_envs):
@@ -100,10 +96,10 @@ class MetricReads:
         return env_method(*args, **kwargs)
 
     def _read(self, env: int, attribute: str | None) -> None:
-        if self._step is not None and env in self._step.endings and self._callbacks:
+        if self._step is not None and env in self._episodes and self._callbacks:
             self._reads[id(self._callbacks[-1])].extend(
                 (f"the env's {name}", *values)
-                for name, values in (self._step.endings[env].wiped or {}).items()
+                for name, values in (self._episodes[env].wiped or {}).items()
                 if attribute in (None, re.split(r"[.\[]", name)[0])
             )
 
@@ -112,9 +108,9 @@ class MetricReads:
         if not self._callbacks or not self._endings:
             return
         suspects = [self._suspects[value.key, written] for written in (False, True)]
-        if not self._looked or all(one.cleared for one in suspects):
+        if not self._looked or all(suspect.cleared for suspect in suspects):
             return
-        self._recording.ledger.examined(METRIC_READ_AFTER_RESET, self._step is not None)
+        self._readings.chances += self._step is not None
         holders = {
             key
             for info in self._infos
@@ -131,23 +127,23 @@ class MetricReads:
     def _judge(self, key: str, suspect: Suspect, reading: Reading | None, holders: set[str]) -> None:
         suspect.enter(reading, holders)
         both = (self._suspects[key, written] for written in (False, True))
-        self._recording.readings[key] = max(([] if one.infos else one.readings for one in both), key=len)
+        self._readings.by_key[key] = max(([] if judged.infos else judged.readings for judged in both), key=len)
 
     def _explanation(self, value: LoggedValue) -> Reading | None:
         reads = self._reads[id(self._callbacks[-1])]
         for source, at_end, after_reset in (*reversed(reads), *self._observed()):
             if _close(after_reset, value.value) and not _close(at_end, value.value):
-                return Reading(value.key, value.value, value.step, source, at_end, value.value)
+                return Reading(value.key, value.value, value.step, source, at_end, value.value, value.location)
         if reads and value.value in (0, 1):
-            return Reading(value.key, value.value, value.step, *reads[-1])
+            return Reading(value.key, value.value, value.step, *reads[-1], value.location)
         return None
 
     def _observed(self) -> Iterator[Read]:
         """Reading the new observation can't be seen, so only a number that says something counts."""
-        for env, final in self._step.finals.items() if self._step else ():
-            for key, part in final.items():
+        for env, ending in self._step.endings.items() if self._step else ():
+            for key, part in (ending.final or {}).items():
                 first = self._step.observations[key][env] if self._step else part
-                for place in range(part.size if part.size <= MOST_NUMBERS else 0):
+                for place in range(part.size if part.size <= MAX_NUMBERS else 0):
                     if abs(after := float(first.flat[place])) > 100 or after % 1:
                         yield f"the returned observation's {key or 'entry'}[{place}]", float(part.flat[place]), after
 

@@ -1,180 +1,263 @@
 """Put what the env did beside what a replay buffer gives for it, before the ring overwrites those rows."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
-from rldiag.capture.hooks import Hooks
+from rldiag.capture.envs.layers import is_transparent
+from rldiag.capture.envs.track import Track
+from rldiag.capture.hooks import Hooks, is_
+from rldiag.capture.locations import line_defining, running_line
 from rldiag.capture.sb3 import sampling
-from rldiag.capture.sb3.env_tap import Step
-from rldiag.capture.sb3.rollouts import endings_of, final_observation
-from rldiag.checks import replay
-from rldiag.evidence.arrays import FLOAT32_EPS, Array, Parts, as_parts, from_parts, same, size_in_bytes, stack
-from rldiag.evidence.transitions import Samples, Seam, Transitions
-from rldiag.recording import Recording
+from rldiag.capture.sb3.rows import Unreadable, merged
+from rldiag.evidence.arrays import (
+    FLOAT32_EPS,
+    Array,
+    Parts,
+    as_parts,
+    from_parts,
+    pick,
+    rows_differ,
+    same,
+    size_in_bytes,
+    stack,
+)
+from rldiag.evidence.feed import Feed
+from rldiag.evidence.steps import Step, flags_of
+from rldiag.evidence.transitions import ResetBoundary, Samples, Transitions
 
-MOST_ROWS = 256
-MOST_BYTES = 2 * 2**20  # of observations waiting to be checked
+MAX_ROWS, MAX_ENVS = 1024, 8  # at a time; the envs of a larger vector take turns
+OBSERVATIONS_SHARE = 1 / 32  # of the recording's budget, for those that wait to be checked
 NEEDED = ("pos", "buffer_size", "n_envs", "dones", "_get_samples")
+OTHER_ROWS = "The replay buffer takes more rows than the env takes steps; only each step's own row was examined"
+UNMATCHED = (
+    "the replay buffer doesn't take one row for each step, and rldiag can't match its rows to the steps. "
+    "Repeat actions, or add up rewards, in an env wrapper instead"
+)
 
 
 @dataclass(slots=True)
 class Row:
-    acted_on: Parts  # (N, ...)
-    step: Step  # as the buffer is meant to hold it: below any normalisation
-    recovered: dict[int, tuple[Parts, bool]]  # by env, the final observation normalised and restored; was it clipped
-    reused: bool
-    slot: int | None = None  # known once the callbacks have run
+    """The steps between two additions to the buffer, usually one, as it is meant to hold them: not normalised."""
+
+    steps: list[Step]
+    buffer_index: int
+    added: int  # rows
 
 
 class ReplayTap:
-    def __init__(self, hooks: Hooks, recording: Recording, model: Any) -> None:
-        self._hooks, self._recording, self._model = hooks, recording, model
+    """It tells which rows are a step's by how far the buffer has moved on before the next."""
+
+    def __init__(self, feed: Feed, model: Any) -> None:
+        self._feed, self._model = feed, model
         self._buffer: Any = None
         self._rows: list[Row] = []
-        self._unsettled: Row | None = None
+        self._steps: list[Step] = []  # not yet stored
         self._raw_shown: Parts | None = None
-        self._raw_finals: dict[int, Parts] = {}
-        self._seam: tuple[int, int] | None = None  # step, slot
-        self._stretches = 0
+        self._recovered: dict[tuple[int, int], tuple[Parts, bool]] = {}  # by clock and env: a final one, was it clipped
+        self._boundary: tuple[int, int] | None = None  # step, buffer index
+        self._envs, self._max_rows = range(0), 0
+        self._index = self._added = self._batches = 0
+        self._stored_at: str | None = None
+        self._gave_up = False
 
-    @property
-    def _normaliser(self) -> Any:
-        return self._model.get_vec_normalize_env()
+    def begin(self) -> None:
+        self._first_row, self._normaliser = Hooks(), self._model.get_vec_normalize_env()
+        self._first_row.on_class_of(self._model.replay_buffer, "add", self._add, is_(self._model.replay_buffer))
 
-    def attach(self) -> None:
-        if self._normaliser is not None:
-            self._hooks.on_class_of(self._normaliser.venv, "step_wait", self._raw_step, self._is_below_normaliser)
+    def end(self) -> None:
+        self._first_row.remove()
+        self.interrupt()
+        if self._buffer is not None and not (self._batches or self._gave_up):
+            self._give_up("training stopped before it stored a step", for_good=False)
+        self._buffer = self._normaliser = None
 
-    def _is_below_normaliser(self, env: Any) -> bool:
-        return self._normaliser is not None and env is self._normaliser.venv
+    def _add(self, buffer: Any, add: Any, *args: Any, **kwargs: Any) -> Any:
+        self._stored_at = line_defining(buffer, "add", "_get_samples", "sample") or running_line()
+        self._first_row.remove()
+        return add(*args, **kwargs)
 
-    def _raw_step(self, env: Any, step_wait: Callable[[], Any]) -> Any:
-        result = step_wait()
-        with self._recording.ledger.guarded("recording an env step"):
-            finals = ((place, result[3][place].get("terminal_observation")) for place in np.flatnonzero(result[2]))
-            self._raw_finals = {int(place): as_parts(final) for place, final in finals if final is not None}
-        return result
+    def _give_up(self, reason: str, for_good: bool = True) -> None:
+        self._rows, self._steps, self._gave_up, self._feed.disclaimed["storage"] = [], [], for_good, reason
+        self._feed.expect(reason, Transitions)
 
-    def about_to_step(self) -> None:
-        self.settle()
+    def before_step(self, jumped: bool) -> None:
+        buffer = self._model.replay_buffer
+        if jumped or buffer is not self._buffer:
+            self.interrupt()
+            self._buffer = buffer
+            if not all(hasattr(buffer, name) for name in NEEDED) or buffer.buffer_size < 3:
+                self._give_up("the replay buffer isn't a ring of SB3's kind with room for three rows")
+        if self._gave_up:
+            return
+        self._settle()
+        self._index = buffer.pos
         if self._normaliser is not None and self._raw_shown is None:
             self._raw_shown = as_parts(self._model._last_original_obs)
 
-    def stepped(self, acted_on: Parts, step: Step, reused: bool) -> None:
-        recovered = {}
-        if (normaliser := self._normaliser) is not None and self._raw_shown is not None:
-            for env, final in step.finals.items():
-                raw = self._raw_finals.get(env, final)
-                moved = [part for key, part in final.items() if not same({"": part}, {"": raw[key]})]
+    def stepped(self, step: Step, track: Track) -> None:
+        if self._gave_up:
+            return
+        if self._normaliser is not None:
+            step = self._below_normaliser(step, track)
+        if not (self._rows or self._steps):
+            envs, first = len(step.rewards), self._envs.stop % len(step.rewards)
+            self._envs = range(first, min(first + MAX_ENVS, envs))
+            size = size_in_bytes(step.observations) * len(self._envs) / envs
+            self._max_rows = min(MAX_ROWS, 1 + int(self._feed.budget_bytes * OBSERVATIONS_SHARE / size))
+        self._steps.append(step if len(self._envs) == len(step.rewards) else _of_envs(step, self._envs))
+        if len(self._steps) > max(self._max_rows, 16):
+            self._give_up(UNMATCHED)
+
+    def _below_normaliser(self, step: Step, track: Track) -> Step:
+        normaliser, outputs = self._normaliser, track.layers.outputs
+        below = next((output for output in outputs if output.layer is normaliser.venv), None)
+        if below is None or self._raw_shown is None:
+            return step
+        raw, rewards, endings = as_parts(below.observations), np.array(below.rewards), {}
+        for env, ending in step.endings.items():
+            endings[env] = replace(ending, final=below.endings[env].final if env in below.endings else None)
+            if ending.final and (final := endings[env].final):
+                moved = [part for key, part in ending.final.items() if not same({"": part}, {"": final[key]})]
                 clipped = any((np.abs(part) >= normaliser.clip_obs * (1 - FLOAT32_EPS)).any() for part in moved)
-                recovered[env] = as_parts(normaliser.unnormalize_obs(from_parts(final))), clipped
-            acted_on, self._raw_shown = self._raw_shown, as_parts(normaliser.old_obs)
-            rewards = np.array(normaliser.old_reward)
-            step = replace(step, observations=self._raw_shown, rewards=rewards, finals=self._raw_finals)
-        self._unsettled = Row(acted_on, step, recovered, reused)
+                self._recovered[step.clock, env] = (
+                    as_parts(normaliser.unnormalize_obs(from_parts(ending.final))),
+                    clipped,
+                )
+        layers = [output.layer for output in outputs]
+        for wrapper in [layer for layer in layers[: layers.index(normaliser)] if not is_transparent(layer)][-1:]:
+            # What a wrapper above the normaliser makes of a step is what the user means the learner to store.
+            if changes_rewards := not same({"": step.rewards}, {"": normaliser.normalize_reward(rewards)}):
+                rewards = normaliser.unnormalize_reward(step.rewards)
+            if changes_observations := not same(step.observations, as_parts(normaliser.normalize_obs(from_parts(raw)))):
+                raw = as_parts(normaliser.unnormalize_obs(from_parts(step.observations)))
+            if changes_rewards or changes_observations:
+                track.layers.blame("is bypassed", wrapper)
+        acted_on, self._raw_shown = self._raw_shown, raw
+        return replace(step, acted_on=acted_on, observations=raw, rewards=rewards, endings=endings)
 
-    def about_to_store(self) -> None:
-        """The callbacks have seen the step, and let training go on."""
-        buffer = self._model.replay_buffer
-        if not all(hasattr(buffer, name) for name in NEEDED) or buffer.buffer_size < 3:
-            return self._give_up("the replay buffer isn't a ring of SB3's kind with room for three rows")
-        if self._rows and not self._is_newest(self._rows[-1]):
-            self._give_up("something besides the learner adds to the replay buffer, or replaces it")
-        if self._unsettled is not None:
-            self._buffer, self._unsettled.slot = buffer, buffer.pos
-        return None
-
-    def _is_newest(self, row: Row) -> bool:
-        buffer = self._model.replay_buffer
-        return buffer is self._buffer and row.slot == (buffer.pos - 1) % buffer.buffer_size
-
-    def _give_up(self, reason: str) -> None:
-        self._rows, self._seam = [], None
-        self._recording.ledger.skip(replay.FAULTS, reason)
-
-    def settle(self) -> None:
+    def _settle(self) -> None:
         """Call this once the learner has had its turn to store the last step."""
-        row, self._unsettled = self._unsettled, None
-        if row is None or row.slot is None:
-            return None
-        if not self._is_newest(row):
-            return self._give_up("the replay buffer doesn't take one row for each step")
-        self._rows.append(row)
-        rows = len(self._rows)
-        if rows >= min(MOST_ROWS, self._buffer.buffer_size - 2) or rows * size_in_bytes(row.acted_on) > MOST_BYTES:
+        if not self._steps or not (added := (self._buffer.pos - self._index) % self._buffer.buffer_size):
+            return
+        steps, self._steps, size = self._steps, [], self._buffer.buffer_size
+        if added == len(steps) > 1:
+            self._rows += [Row([step], (self._index + place) % size, 1) for place, step in enumerate(steps)]
+        else:
+            self._rows.append(Row(steps, self._index, added))
+        self._added += added
+        if len(self._rows) >= self._max_rows or self._added + added > size - 2:
             self._examine()
-        return None
 
     def interrupt(self) -> None:
         """The next step won't follow on from the last."""
-        self.settle()
-        self._raw_shown = None
-        if self._rows and self._is_newest(self._rows[-1]):
+        self._settle()
+        self._steps, self._raw_shown = [], None
+        if (
+            self._rows
+            and self._buffer.pos == (self._rows[-1].buffer_index + self._rows[-1].added) % self._buffer.buffer_size
+        ):
             self._examine()
-        self._rows = []
+        self._rows, self._added = [], 0
 
     def was_reset(self) -> None:
         self.interrupt()
         buffer = self._model.replay_buffer
         if all(hasattr(buffer, name) for name in NEEDED) and buffer.size():
-            self._seam = self._recording.ledger.seen["steps"], (buffer.pos - 1) % buffer.buffer_size
+            self._boundary = self._feed.seen["steps"], (buffer.pos - 1) % buffer.buffer_size
 
     def _examine(self) -> None:
-        rows, self._rows = self._rows, []
-        seam, self._seam = self._seam, None
-        with self._recording.ledger.guarded("reading the replay buffer"):
-            steps = self._transitions(rows)
-            self._recording.add_transitions(steps)
-            self._stretches += 1
+        rows, boundary, self._rows, self._boundary, self._added = self._rows, self._boundary, [], None, 0
+        with self._feed.guarded("reading the replay buffer", Transitions):
+            try:
+                steps = self._matched(rows)
+            except Unreadable as reason:
+                return self._give_up(str(reason))
+            finally:
+                self._recovered = {}
+            self._feed.add(steps)
+            self._feed.disclaimed.pop("storage", None)
+            self._batches += 1
             discounts = None if steps.spans is None else steps.spans.discounts
-            if seam and discounts is not None and (seam[1] + 1) % self._buffer.buffer_size == rows[0].slot:
-                stored, spans = sampling.samples_at(self._buffer, np.array([seam[1]]))
-                self._recording.add_seam(Seam(*seam, stored, spans or stored, float(discounts[-1].max())))
+            if (
+                boundary
+                and discounts is not None
+                and (boundary[1] + 1) % self._buffer.buffer_size == rows[0].buffer_index
+            ):
+                stored, spans = sampling.samples_at(self._buffer, np.array([boundary[1]]), self._envs)
+                self._feed.add(ResetBoundary(*boundary, stored, spans or stored, float(discounts[-1].max())))
+        return None
 
-    def _transitions(self, rows: list[Row]) -> Transitions:
-        steps = [row.step for row in rows]
-        shown = stack([*(row.acted_on for row in rows), steps[-1].observations])
-        actions, slots = np.stack([step.actions for step in steps]), np.array([row.slot for row in rows])
-        terminated, truncated = endings_of(steps)
-        stored, spans = (one and self._shaped(one, shown, actions) for one in sampling.samples_at(self._buffer, slots))
+    def _matched(self, rows: list[Row]) -> Transitions:
+        indices, added = np.array([(row.buffer_index, row.added) for row in rows]).T
+        if (added == 1).all() and all(len(row.steps) == 1 for row in rows):
+            return self._transitions([row.steps[0] for row in rows], indices)
+        # Which of a step's rows is its own, and which steps make a row, must be borne out by what is stored.
+        options = []
+        for offset in {0, 1, 2, added.max() - 1}:
+            chosen = (indices + np.minimum(offset, added - 1)) % self._buffer.buffer_size
+            steps = [row.steps[0] for row in rows]
+            if any(len(row.steps) > 1 for row in rows):
+                steps = merged([row.steps for row in rows], np.asarray(self._buffer.rewards)[chosen][:, self._envs])
+            options.append(replace(self._transitions(steps, chosen), spans=None))
+        best = min(options, key=_mismatches)
+        early = [(place, env) for place, row in enumerate(rows) for step in row.steps[:-1] for env in step.endings]
+        if _mismatches(best)[0] or not all(best.stored.done[cell] for cell in early):
+            raise Unreadable(UNMATCHED)
+        if added.max() > 1:
+            self._feed.remark(OTHER_ROWS)
+        return best
+
+    def _transitions(self, steps: list[Step], indices: Array) -> Transitions:
+        shown = stack([*(step.acted_on for step in steps), steps[-1].observations])
+        actions, (terminated, truncated) = np.array([step.actions for step in steps]), flags_of(steps)
+        sampled = sampling.samples_at(self._buffer, indices, self._envs)
+        stored, spans = (samples and self._shaped(samples, shown, actions) for samples in sampled)
         assert stored is not None
-        finals = {(row, env): final_observation(steps[row], env) for row, env in np.argwhere(terminated | truncated)}
+        endings = {(row, env): ending for row, step in enumerate(steps) for env, ending in step.endings.items()}
         # A final observation isn't cast to the space's dtype on its way, so it may be wider.
-        known = [final for final in finals.values() if final is not None][:1]
-        successors = {
-            key: part[1:].astype(np.result_type(part, *(one[key] for one in known))) for key, part in shown.items()
+        known = [ending.final for ending in endings.values() if ending.final][:1]
+        produced = {
+            key: part[1:].astype(np.result_type(part, *(final[key] for final in known))) for key, part in shown.items()
         }
-        for place, final in finals.items():
-            for key, part in successors.items():
-                part[place] = stored.next_observations[key][place] if final is None else final[key]
+        overwritten, clipped = np.zeros((2, *terminated.shape), dtype=bool)
+        for cell, ending in endings.items():
+            overwritten[cell] = ending.original is not None
+            for key, part in produced.items():
+                final = (
+                    ending.original
+                    if ending.original and ending.original[key].shape == part[cell].shape
+                    else ending.final
+                )
+                part[cell] = stored.next_observations[key][cell] if final is None else final[key]
         space = self._model.action_space
         result = Transitions(
             shown=shown,
             actions=actions,
-            rewards=np.stack([step.rewards for step in steps]).astype(np.float64),
+            rewards=np.array([step.rewards for step in steps], dtype=np.float64),
             terminated=terminated,
             truncated=truncated,
-            next_observations=successors,
+            next_observations=produced,
             stored=stored,
-            slots=slots,
+            buffer_indices=indices,
             gamma=float(self._model.gamma),
             spans=spans,
             action_slack=8 * FLOAT32_EPS * float(np.abs([space.low, space.high]).max()) if self._scales else 0.0,
             shares_rows=bool(getattr(self._buffer, "optimize_memory_usage", False)),
-            reused=any(row.reused for row in rows),
-            index=self._stretches,
+            reused=any(step.reused for step in steps),
+            index=self._batches,
+            overwritten=overwritten if overwritten.any() else None,
+            first_env=self._envs.start,
+            location=self._stored_at,
         )
         if self._normaliser is not None and self._normaliser.norm_obs:
-            result.recovered, result.clipped = as_parts(successors), np.zeros_like(terminated)
-            for index, row in enumerate(rows):
-                for env, (final, clipped) in row.recovered.items():
-                    result.clipped[index, env] = clipped
-                    for key, part in result.recovered.items():
-                        part[index, env] = final[key]
+            result.recovered, result.clipped = as_parts(produced), clipped
+            for row, env in endings:
+                final, clipped[row, env] = self._recovered.get((steps[row].clock, env + self._envs.start), ({}, False))
+                for key, part in (final or {}).items():
+                    result.recovered[key][row, env] = part
         return result
 
     @property
@@ -192,3 +275,20 @@ class ReplayTap:
             next_observations=like_shown(samples.next_observations),
             actions=self._model.policy.unscale_action(actions) if self._scales else actions,
         )
+
+
+def _of_envs(step: Step, envs: range) -> Step:
+    """A copy, so that the other envs' observations can go."""
+    endings = {env - envs.start: ending for env, ending in step.endings.items() if env in envs}
+    observations = {"acted_on": pick(step.acted_on, envs), "observations": pick(step.observations, envs)}
+    return replace(step, actions=step.actions[envs], rewards=step.rewards[envs], endings=endings, **observations)  # type: ignore[arg-type]
+
+
+def _mismatches(steps: Transitions) -> tuple[int, int]:
+    """How many stored observations aren't the env's, and how many of the rest."""
+    stored = steps.stored
+    rest = [(steps.next_observations, stored.next_observations), ({"": steps.rewards}, {"": stored.rewards})]
+    wrong = (
+        sum(rows_differ(*pair, axes=2).sum() for pair in rest) + (np.abs(steps.actions - stored.actions) > 1e-4).sum()
+    )
+    return int(rows_differ(steps.observations, stored.observations, axes=2).sum()), int(wrong)

@@ -1,6 +1,8 @@
 """Put what the env did during an on-policy rollout beside what the rollout buffer holds."""
 
+import math
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -8,16 +10,16 @@ import torch
 from gymnasium import spaces
 
 from rldiag.capture.sb3 import critic
-from rldiag.capture.sb3.env_tap import Step
-from rldiag.evidence.arrays import Array, Parts, as_parts, identical, pick, stack
+from rldiag.capture.sb3.rows import Unreadable, merged
+from rldiag.capture.torch.modules import eager, untouched
+from rldiag.evidence.arrays import FLOAT32_EPS, Array, Parts, as_parts, identical, stack, to_numpy
 from rldiag.evidence.rollout import BufferRows, Rollout
+from rldiag.evidence.steps import Step, flags_of
 
 # How many final observations are valued twice, alone and in a batch, to measure the critic's rounding.
 NOISE_PROBES = 3
-
-
-class Unreadable(Exception):
-    """This learner doesn't keep its rollout in a form that can be compared. The message says how."""
+MIN_THINNED = 12  # numbers along an axis
+OWN_CHECK = "Pass its arrays to rldiag.check_rollout"
 
 
 @dataclass(slots=True)
@@ -34,11 +36,12 @@ class Forward:
 
 @dataclass(slots=True)
 class Row:
-    acted_on: Parts  # (N, ...)
-    first_steps: Array  # (N,)
+    """One env step of a rollout."""
+
     step: Step
     forward: Forward | None  # if we saw the policy asked
-    reused: bool  # the step returned the array that it had acted on
+    buffer_index: int  # the buffer's next, as the step was taken
+    finals: dict[int, Parts | float]  # by env, each final observation, or the critic's value of it
 
     @property
     def memory(self) -> critic.Memory:
@@ -49,6 +52,8 @@ class Row:
 class Truth:
     """What the env did, and what the critic makes of the observations that have no row. Arrays are (T, N)."""
 
+    rows: list[Row]
+    merged: bool  # some are of several env steps
     terminated: Array
     truncated: Array
     final_values: Array  # 0 where no episode ended
@@ -68,61 +73,64 @@ def read_forward(output: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return Forward(actions, values, log_probs, getattr(output[-1], "vf", None), args, extras)
 
 
-def truth_of(model: Any, rows: list[Row]) -> Truth:
-    """Call this as the rollout ends, before anything can change the critic."""
-    if not hasattr(model.policy, "predict_values"):
-        raise Unreadable("the policy has no predict_values, so its critic can't be asked")
-    terminated, truncated = endings_of([row.step for row in rows])
-    timed_out = truncated & ~terminated
-    final_values, noise = np.zeros(terminated.shape), 0.0
-    last = rows[-1]
-    with critic.untouched(model.policy):
-        # One at a time, as SB3 does: another batch size would round differently.
-        for place in np.argwhere(timed_out):
-            final_values[tuple(place)] = _final_values(model, rows, place[None])[0]
-        if terminated.any():
-            places = np.argwhere(terminated)
-            final_values[terminated] = batch = _final_values(model, rows, places)
-            if len(places) > 1:
-                alone = [_final_values(model, rows, place[None])[0] for place in places[:NOISE_PROBES]]
-                noise = 4 * float(np.nan_to_num(np.abs(batch[:NOISE_PROBES] - alone)).max())
-        values_after = critic.values_of(model.policy, last.step.observations, last.memory, last.step.dones)
-    return Truth(terminated, truncated, final_values, values_after, noise, model.gamma, model.gae_lambda)
+def thinned(observations: Parts, times: int, axes: int) -> Parts:
+    """A copy of about one number in `times`, at even intervals, so that an image stays one. It has `axes` of batch."""
+
+    def thin(part: Array) -> Array:
+        sides = part.shape[axes:]
+        stride = math.ceil((times + 1) ** (1 / max(1, sum(side >= 2 * MIN_THINNED for side in sides))))
+        every: list[Any] = [slice(None, None, max(1, min(stride, side // MIN_THINNED))) for side in sides]
+        return part[(..., *every)].copy()
+
+    return {key: thin(part) for key, part in observations.items()} if times else observations
 
 
-def endings_of(steps: list[Step]) -> tuple[Array, Array]:
-    """Terminated and truncated, each (T, N)."""
-    dones = np.stack([step.dones for step in steps])
-    inner = [(row, env, ending) for row, step in enumerate(steps) for env, ending in step.endings.items()]
-    terminated, truncated = np.zeros_like(dones), np.zeros_like(dones)
-    # A vector wrapper may add endings of its own. One that hides or moves the envs' endings isn't believed.
-    if all(dones[row, env] for row, env, _ in inner):
-        for row, env in np.argwhere(dones):
-            (truncated if env in steps[row].timeouts else terminated)[row, env] = True
-    for row, env, ending in inner:
-        terminated[row, env], truncated[row, env] = ending.terminated, ending.truncated
-        if ending.terminated and env in steps[row].timeouts:
-            terminated[row, env], truncated[row, env] = False, True  # A wrapper knows it for a time limit.
-    return terminated, truncated
+def critic_of(model: Any, rows: list[Row]) -> Any:
+    policy = eager(model.policy)
+    if not hasattr(policy, "predict_values"):
+        raise Unreadable(f"the policy has no predict_values, so its critic can't be asked. {OWN_CHECK}")
+    if hasattr(model.rollout_buffer, "hidden_state_shape") and rows[0].memory is None:
+        raise Unreadable(f"the recurrent critic's state wasn't seen, so it can't be asked. {OWN_CHECK}")
+    return policy
 
 
-def _final_values(model: Any, rows: list[Row], places: Array) -> Array:
-    """(B,) the critic on the final observations at B (row, env) places."""
-    # Where it never reached the learner in a form that the critic reads, the observation before it is the nearest.
-    finals = stack([final_observation(rows[row].step, env) or pick(rows[row].acted_on, env) for row, env in places])
-    memory = critic.memory_of_envs([rows[row].memory for row, _ in places], places[:, 1].tolist())
-    return critic.values_of(model.policy, finals, memory)
+def truth_of(model: Any, rows: list[Row], shown: Parts) -> Truth:
+    """Call this as the rollout ends, before anything can change the critic. `shown` is what the last step returned."""
+    policy, buffer = critic_of(model, rows), model.rollout_buffer
+    groups = [list(group) for _, group in groupby(rows, lambda row: row.buffer_index)]
+    is_merged = len(rows) > len(groups) == getattr(buffer, "buffer_size", None)
+    shape = (len(groups if is_merged else rows), len(rows[0].step.rewards))
+    stored_rewards = stored_array(buffer, "rewards", shape).reshape(shape)
+    if is_merged:
+        steps = merged([[row.step for row in group] for group in groups], stored_rewards)
+        finals = ({env: final for row in reversed(group) for env, final in row.finals.items()} for group in groups)
+        rows = [Row(step, group[0].forward, 0, ends) for step, group, ends in zip(steps, groups, finals, strict=True)]
+    terminated, truncated = flags_of([row.step for row in rows])
+    values, noise = np.zeros(shape), 0.0
+    waiting: dict[tuple[int, int], critic.Final] = {}
+    for place, row in enumerate(rows):
+        for env, final in row.finals.items():
+            if isinstance(final, dict):
+                waiting[place, env] = final, row.memory, env
+            else:
+                values[place, env] = final
+    with untouched(policy.device, policy):
+        batch = critic.final_values(policy, list(waiting.values())) if waiting else np.empty(0)
+        for number, ((at, asked), value) in enumerate(zip(waiting.items(), batch, strict=True)):
+            values[at], is_probe = value, number < NOISE_PROBES and len(batch) > 1
+            # SB3 values a time limit's final observation alone, and another batch size may round differently.
+            folded = rows[at[0]].step.rewards[at[1]] + model.gamma * value
+            differs = abs(folded - stored_rewards[at]) > 2 * FLOAT32_EPS * (abs(folded) + abs(value))
+            if is_probe or (differs and not terminated[at]):
+                values[at] = critic.final_values(policy, [asked])[0]
+                noise = max(noise, 4 * abs(np.nan_to_num(values[at] - value)))
+        values_after = critic.values_of(policy, shown, rows[-1].memory, terminated[-1] | truncated[-1])
+    return Truth(rows, is_merged, terminated, truncated, values, values_after, noise, model.gamma, model.gae_lambda)
 
 
-def final_observation(step: Step, env: int) -> Parts | None:
-    ending = step.endings.get(env)
-    if env in step.finals:
-        return step.finals[env]
-    return ending.observation if ending is not None and ending.reaches_learner_as_is else None
-
-
-def rollout_of(model: Any, rows: list[Row], truth: Truth, index: int) -> Rollout:
+def rollout_of(model: Any, truth: Truth, index: int, thinning: int) -> Rollout:
     """Call this last, so that the buffer is read as the update will find it."""
+    rows = truth.rows
     buffer, shape = model.rollout_buffer, truth.terminated.shape
     stored = {
         name: stored_array(buffer, name, shape).reshape(shape).astype(np.float64)
@@ -131,8 +139,11 @@ def rollout_of(model: Any, rows: list[Row], truth: Truth, index: int) -> Rollout
     values = _values(rows, stored["values"])
     ended = truth.terminated | truth.truncated
     following = np.concatenate([values[1:], truth.values_after[None]])
+    overwritten = np.zeros_like(ended)
+    for row, env in np.argwhere(truth.truncated & ~truth.terminated):
+        overwritten[row, env] = rows[row].step.endings[env].original is not None
     return Rollout(
-        rewards=np.stack([row.step.rewards for row in rows]).astype(np.float64),
+        rewards=np.array([row.step.rewards for row in rows], dtype=np.float64),
         terminated=truth.terminated,
         truncated=truth.truncated,
         values=values,
@@ -144,7 +155,8 @@ def rollout_of(model: Any, rows: list[Row], truth: Truth, index: int) -> Rollout
         integer_rewards=np.repeat([[row.step.rewards.dtype.kind in "iu"] for row in rows], shape[1], axis=1),
         critic_noise=truth.critic_noise,
         index=index,
-        buffer=_buffer_rows(model, rows, stored, ended),
+        buffer=_buffer_rows(model, rows, stored, ended, thinning),
+        overwritten=overwritten if overwritten.any() else None,
     )
 
 
@@ -153,18 +165,22 @@ def _values(rows: list[Row], stored: Array) -> Array:
     seen = [row.forward.values for row in rows if row.forward and row.forward.values.numel() == stored.shape[1]]
     if len(seen) < len(rows):
         return stored
-    return torch.stack(seen).cpu().double().numpy().reshape(stored.shape)
+    return to_numpy(torch.stack(seen)).astype(np.float64).reshape(stored.shape)
 
 
-def _buffer_rows(model: Any, rows: list[Row], stored: dict[str, Array], ended: Array) -> BufferRows | None:
+def _buffer_rows(
+    model: Any, rows: list[Row], stored: dict[str, Array], ended: Array, thinning: int
+) -> BufferRows | None:
     buffer, shape = model.rollout_buffer, ended.shape
-    env_observations = stack([row.acted_on for row in rows])
-    env_actions = np.stack([row.step.actions for row in rows])
+    env_observations = stack([row.step.acted_on for row in rows])
+    env_actions = np.array([row.step.actions for row in rows])
     try:
         parts = buffer.observations if isinstance(buffer.observations, dict) else {"": buffer.observations}
+        space = model.observation_space
+        sides = {key: (space[key] if key else space).shape for key in env_observations}
+        whole = {key: by_row(np.asarray(parts[key]), shape, buffer).reshape(*shape, *sides[key]) for key in sides}
         observations = {
-            key: by_row(np.asarray(parts[key]), shape, buffer).reshape(part.shape)
-            for key, part in env_observations.items()
+            key: part.reshape(env_observations[key].shape) for key, part in thinned(whole, thinning, 2).items()
         }
         actions = stored_array(buffer, "actions", shape).reshape(env_actions.shape)
     except (Unreadable, AttributeError, KeyError, TypeError, ValueError):
@@ -178,8 +194,8 @@ def _buffer_rows(model: Any, rows: list[Row], stored: dict[str, Array], ended: A
         flags=stored["episode_starts"].astype(bool),
         values=stored["values"],
         returns=stored["returns"],
-        first_steps=np.concatenate([rows[0].first_steps[None], ended[:-1]]),
-        returned=stack([row.step.observations for row in rows]) if any(row.reused for row in rows) else None,
+        first_steps=np.concatenate([rows[0].step.first[None], ended[:-1]]),
+        returned=stack([row.step.observations for row in rows]) if any(row.step.reused for row in rows) else None,
     )
 
 
@@ -198,9 +214,9 @@ def _as_sent(model: Any, stored: Array, received: Array) -> Array:
 def stored_array(buffer: Any, name: str, shape: tuple[int, ...]) -> Array:
     array = getattr(buffer, name, None)
     if isinstance(array, torch.Tensor):
-        array = array.detach().cpu().numpy()
+        array = to_numpy(array)
     if not isinstance(array, np.ndarray):
-        raise Unreadable(f"the rollout buffer has no array called {name}")
+        raise Unreadable(f"the rollout buffer has no array called {name}. {OWN_CHECK}")
     return by_row(array, shape, buffer)
 
 
@@ -211,4 +227,4 @@ def by_row(array: Array, shape: tuple[int, ...], buffer: Any) -> Array:
         return array
     if getattr(buffer, "generator_ready", False) and len(array) == steps * envs:
         return array.reshape(envs, steps, -1).swapaxes(0, 1)
-    raise Unreadable(f"the env took {steps} steps in a rollout for which the buffer has {len(array)} rows")
+    raise Unreadable(f"the env took {steps} steps in a rollout for which the buffer has {len(array)} rows. {OWN_CHECK}")

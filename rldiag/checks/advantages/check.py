@@ -20,6 +20,7 @@ from rldiag.checks.advantages.mistakes import (
     Mistake,
 )
 from rldiag.checks.advantages.search import Explanation, Fit, healthy_fit, smallest_fits, try_explanation
+from rldiag.checks.catalog import check
 from rldiag.checks.ledger import Ledger, Sighting
 from rldiag.evidence.arrays import Array
 from rldiag.evidence.rollout import Rollout, side_by_side
@@ -28,17 +29,19 @@ SAME_NUMBERS = "on this data the mistake would give the same numbers as the righ
 UNJUDGED = "the advantages differ in a way that no known mistake explains"
 
 
+@check("targets", Rollout, FAULTS, takes="batches")
 class AdvantageCheck:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger = ledger
+    """Remembers the explanations that have fitted, and tries them first."""
+
+    def __init__(self) -> None:
         self._known: list[Explanation] = []
         self._had_chances: set[str] = set()
         self._unexplained = 0
         self._exhibits: list[Rollout] = []
 
-    def examine(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
+    def __call__(self, rollouts: Sequence[Rollout], ledger: Ledger) -> list[Rollout]:
         """Returns the rollouts in which a fault was seen for the first time."""
-        self._exhibits = []
+        self._ledger, self._exhibits = ledger, []
         for _, alike in groupby(rollouts, lambda one: (one.rewards.shape, one.gamma, one.gae_lambda)):
             self._examine_alike(list(alike))
         return self._exhibits
@@ -118,7 +121,8 @@ class AdvantageCheck:
         summary = wording.discount_summary(fit) if family.fault is DISCOUNT_MISMATCH else mistake.summary
         if family.fault.code not in self._ledger.sightings:
             self._exhibits.append(rollouts[which])
-        self._ledger.found(family.fault, Sighting(summary, count, details, evidence, alternatives))
+        sighting = Sighting(summary, count, details, evidence, alternatives, rollouts[which].location)
+        self._ledger.found(family.fault, sighting)
 
     def _enter_unexplained(self, rollout: Rollout) -> None:
         self._unexplained += 1

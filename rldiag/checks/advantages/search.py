@@ -17,13 +17,16 @@ from rldiag.checks.advantages.mistakes import (
     Mistake,
 )
 from rldiag.evidence.arrays import Array
+from rldiag.evidence.rollout import Rollout
 from rldiag.returns import RIGHT, Recipe, shifted, terms
 
-MOST_MISTAKES = 4
+MAX_MISTAKES = 4
 
 
 @dataclass(frozen=True)
 class Explanation:
+    """A set of mistakes, and the code that they are made in."""
+
     mistakes: tuple[Mistake, ...] = ()
     style: Recipe = RIGHT  # one of the right ways to write the code that the mistakes are made in
     discount: Discount | None = None
@@ -86,14 +89,14 @@ def healthy_fit(comparison: Comparison) -> Fit | None:
 
 
 def smallest_fits(comparison: Comparison) -> list[Fit]:
-    """One fit for each smallest set of codes that has one, the likeliest first."""
+    """One fit for each smallest set of codes that has one, the commonest first."""
     rollout = comparison.rollout
     families = [family for family in FAMILIES if family.chances(rollout).any()]
     rounded = [family for family in families if family.fault is BOOTSTRAP_ROUNDED]
     others = [family for family in families if family.fault is not BOOTSTRAP_ROUNDED]
     families = rounded + others if (rollout.integer_rewards & rollout.timed_out).any() else others
     screen = _Screen(comparison)
-    for size in range(1, MOST_MISTAKES + 1):
+    for size in range(1, MAX_MISTAKES + 1):
         fits = []
         for chosen in combinations(families, size):
             ways = (way for way in product(*(family.mistakes for family in chosen)) if screen.allows(way))
@@ -102,6 +105,23 @@ def smallest_fits(comparison: Comparison) -> list[Fit]:
         if fits:
             return fits
     return []
+
+
+class MistakeCounter:
+    """For choosing between readings of a learner's arrays. The explanations that fitted last are tried first."""
+
+    def __init__(self) -> None:
+        self._known: list[Explanation] = []
+
+    def count(self, rollout: Rollout, search: bool) -> int | None:
+        comparison = Comparison(rollout)
+        if healthy_fit(comparison):
+            return 0
+        known = (try_explanation(comparison, explanation) for explanation in self._known)
+        if not search or not (fits := list(filter(None, known)) or smallest_fits(comparison)):
+            return None
+        self._known = [fits[0].explanation, *(other for other in self._known[:3] if other != fits[0].explanation)]
+        return len(fits[0].explanation.mistakes)
 
 
 def _fits(comparison: Comparison, mistakes: tuple[Mistake, ...]) -> Iterator[Fit]:
@@ -136,7 +156,7 @@ class _Screen:
         fitted = any(mistake.fault is DISCOUNT_MISMATCH for mistake in mistakes)
         if self._comparison.looks_standardised or fitted:
             # Free numbers make each try slow, and long combinations too easy to fit.
-            if len(mistakes) == MOST_MISTAKES:
+            if len(mistakes) == MAX_MISTAKES:
                 return False
             if self._comparison.looks_standardised:
                 return True

@@ -58,17 +58,17 @@ def describe(comparison: Comparison, cells: Array) -> tuple[dict[str, str], pd.D
 
 
 def _what_the_env_did(rollout: Rollout, row: int, env: int) -> str:
-    paid = f"paid {brief(rollout.rewards[row, env])} on row {row}"
+    gave = f"gave a reward of {brief(rollout.rewards[row, env])} on row {row}"
     if rollout.ended[row, env]:
-        return f"{paid} and ended the episode there ({rollout.ending(row, env)})"
+        return f"{gave} and ended the episode there ({rollout.ending(row, env)})"
     if row + 1 == len(rollout.ended):
-        return f"{paid}, the rollout's last, and the episode went on"
+        return f"{gave}, the rollout's last, and the episode went on"
     if rollout.ended[row + 1, env]:
         reward = brief(rollout.rewards[row + 1, env])
-        return f"{paid}, and ended the episode on row {row + 1} ({rollout.ending(row + 1, env)}, reward {reward})"
+        return f"{gave}, and ended the episode on row {row + 1} ({rollout.ending(row + 1, env)}, reward {reward})"
     if row and rollout.ended[row - 1, env]:
-        return f"{paid}, the first of a new episode"
-    return f"{paid}, in mid-episode"
+        return f"{gave}, the first of a new episode"
+    return f"{gave}, in mid-episode"
 
 
 def discount_summary(fit: Fit) -> str:

@@ -6,7 +6,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from rldiag.evidence.arrays import brief
-from rldiag.views import look
+from rldiag.views import style
 from rldiag.views.sheets.sheet import Binder, Column, Sheet, yes_no
 
 GIVEN, RETURNED = "before the call", "what step returned"
@@ -21,9 +21,9 @@ def binder(name: str, calls: pd.DataFrame) -> Binder:
 
     def draw(axes: Axes) -> None:
         rows = range(len(calls))
-        axes.plot(rows, calls.before, label="acted on", **look.style("fixed"))
+        axes.plot(rows, calls.before, label="acted on", **style.line("fixed"))
         if only_reset.any():
-            marks = look.style("broken", linestyle="", markersize=11)
+            marks = style.line("broken", linestyle="", markersize=11)
             axes.plot(only_reset.nonzero()[0], calls.before[only_reset], label="no step", **marks)
         axes.set_ylabel("observation")
 

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from rldiag.checks import recurrent
 from rldiag.evidence.arrays import brief
 from rldiag.evidence.decisions import Decision
-from rldiag.views import look
+from rldiag.views import style
 from rldiag.views.sheets.sheet import Binder, Column, Sheet, yes_no
 
 ENV, GIVEN = "what the env did", "what predict was given"
@@ -26,7 +26,7 @@ def binder(decisions: Sequence[Decision]) -> Binder:
 
 
 def _is_wrong(decision: Decision) -> bool:
-    return recurrent.dropped(decision) or recurrent.not_reset(decision)
+    return decision.dropped or decision.not_reset
 
 
 def _sheet(stream: list[Decision]) -> Sheet:
@@ -54,9 +54,9 @@ def _sheet(stream: list[Decision]) -> Sheet:
     def draw(axes: Axes) -> None:
         rows = len(stream)
         wanted = [0.0 if one.first_step else one.returned_size for one in stream]
-        axes.plot(wanted, label="truth", **look.style("truth", rows))
+        axes.plot(wanted, label="truth", **style.line("truth", rows))
         role = "broken" if wrong.any() else "fixed"
-        axes.plot([one.state_size for one in stream], label="used", **look.style(role, rows))
+        axes.plot([one.state_size for one in stream], label="used", **style.line(role, rows))
         axes.set_ylabel("norm of the state")
 
     return Sheet(

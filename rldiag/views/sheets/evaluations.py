@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from rldiag.evidence.arrays import brief
 from rldiag.evidence.logged import LoggedEvaluation
 from rldiag.findings import counted
-from rldiag.views import look
+from rldiag.views import style
 from rldiag.views.sheets.sheet import Binder, Column, Sheet
 
 RAN, LOGGED = "what ran", "what was logged"
@@ -53,10 +53,10 @@ def _sheet(evaluations: Sequence[LoggedEvaluation]) -> Sheet:
 
     def draw(axes: Axes) -> None:
         role = "broken" if (moved | lost).any() else "fixed"
-        axes.axhline(0, **look.style("truth", marker=""), label="on time")
-        axes.plot(drift, label="logged", **look.style(role, linestyle="", marker="o"))
+        axes.axhline(0, **style.line("truth", marker=""), label="on time")
+        axes.plot(drift, label="logged", **style.line(role, linestyle="", marker="o"))
         if lost.any():
-            axes.plot(np.flatnonzero(lost), np.zeros(lost.sum()), label="lost", **look.style("broken", linestyle=""))
+            axes.plot(np.flatnonzero(lost), np.zeros(lost.sum()), label="lost", **style.line("broken", linestyle=""))
         axes.set_ylabel("steps late")
 
     return Sheet("Logged step minus true step", columns, np.zeros(len(evaluations), dtype=bool), explain, draw)

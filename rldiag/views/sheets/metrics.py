@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from rldiag.evidence.arrays import brief
 from rldiag.evidence.logged import LoggedValue, Reading
-from rldiag.views import look
+from rldiag.views import style
 from rldiag.views.sheets.sheet import Binder, Column, Sheet
 
 RECORDED, LOGGED = "what was recorded", "what was logged"
@@ -44,9 +44,9 @@ def _sheet(key: str, values: list[LoggedValue], readings: Sequence[Reading]) -> 
 
     def draw(axes: Axes) -> None:
         numbers = np.array([one.value for one in values])
-        axes.plot(numbers, label="recorded", **look.style("truth", len(numbers)))
+        axes.plot(numbers, label="recorded", **style.line("truth", len(numbers)))
         role = "broken" if (lost | late).any() else "fixed"
-        axes.plot(np.where(lost, np.nan, numbers), label="logged", **look.style(role, linestyle=""))
+        axes.plot(np.where(lost, np.nan, numbers), label="logged", **style.line(role, linestyle=""))
         axes.set_ylabel("value")
 
     return Sheet(f"Recorded values of {key}", columns, np.zeros(len(values), dtype=bool), explain, draw)

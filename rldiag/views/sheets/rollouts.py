@@ -13,7 +13,7 @@ from rldiag.checks.advantages.wording import first_cell, wrong_advantages
 from rldiag.evidence.arrays import Array, brief, brief_pair, pick, rows_differ
 from rldiag.evidence.rollout import Rollout
 from rldiag.returns import RIGHT
-from rldiag.views import look
+from rldiag.views import style
 from rldiag.views.sheets.images import thumbnails
 from rldiag.views.sheets.sheet import Binder, Column, Sheet, yes_no
 
@@ -53,6 +53,8 @@ def _marks(rollout: Rollout) -> Marks:
     right, wrong = wrong_advantages(comparison)
     at_fault = ~comparison.match(RIGHT).agrees & (not healthy)
     marks = Marks(right, wrong & (not healthy), {"advantage": at_fault})
+    if rollout.overwritten is not None:
+        marks.differs["final obs"] = rollout.overwritten
     if (buffer := rollout.buffer) is None:
         return marks
     marks.differs["observation"] = rows_differ(buffer.env_observations, buffer.observations, axes=2)
@@ -100,12 +102,14 @@ def _sheet(rollout: Rollout, marks: Marks, env: int) -> Sheet:
             stored("reward", of(buffer.rewards)),
             stored("value", of(buffer.values)),
         ]
+    if (overwritten := rollout.overwritten) is not None:
+        kept.insert(-1, stored("final obs", lambda row: "overwritten" if overwritten[row, env] else "·"))
 
     def draw(axes: Axes) -> None:
         rows = len(rollout.rewards)
         role = "broken" if marks.differs["advantage"].any() else "fixed"
-        axes.plot(marks.right[:, env], label="truth", **look.style("truth", rows))
-        axes.plot(rollout.advantages[:, env], label="stored", **look.style(role, rows))
+        axes.plot(marks.right[:, env], label="truth", **style.line("truth", rows))
+        axes.plot(rollout.advantages[:, env], label="stored", **style.line(role, rows))
         axes.set_ylabel("advantage")
 
     def pictures(row: int) -> list[tuple[str, str]]:
@@ -149,6 +153,8 @@ def _explain(rollout: Rollout, marks: Marks, row: int, env: int) -> list[str]:
         verdict = f"The learner stored {stored}: this row's arithmetic is right, but it inherits an error."
     else:
         right, verdict = brief(marks.right[at]), f"The learner stored {brief(rollout.advantages[at])}."
+    if rollout.overwritten is not None and rollout.overwritten[at]:
+        verdict += " But that final value is of the next episode's first observation, which overwrote the final one."
     label = f"advantage[{row}] "
     pad = " " * len(label)
     return [f"Row {row} {heading}.", f"{label}= {words}", f"{pad}= {numbers}", f"{pad}= {right}", verdict]

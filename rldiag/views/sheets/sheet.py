@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from rldiag.evidence.arrays import Array
-from rldiag.views.look import picture_of
+from rldiag.views.style import picture_of
 
 
 @dataclass

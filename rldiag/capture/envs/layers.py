@@ -1,0 +1,62 @@
+"""What an env is made of. SB3's classes count once the program has imported them."""
+
+import sys
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rldiag.evidence.arrays import Parts
+
+
+def sb3(*names: str) -> tuple[type, ...]:
+    """Classes by their path under `stable_baselines3.common`, such as "monitor.Monitor"."""
+    paths = (f"stable_baselines3.common.{name}".rpartition(".") for name in names)
+    return tuple(filter(None, (getattr(sys.modules.get(module), name, None) for module, _, name in paths)))
+
+
+def is_vector(layer: Any) -> bool:
+    return isinstance(layer, (gym.vector.VectorEnv, *sb3("vec_env.VecEnv")))
+
+
+def layers_of(env: Any) -> list[Any]:
+    """The outermost first, down to the env itself, or to the vector env that holds the others."""
+    held = vars(env)
+    wrappers = gym.Wrapper, getattr(gym.vector, "VectorWrapper", None) or gym.vector.VectorEnvWrapper  # type: ignore[attr-defined]
+    inner = held.get("env") if isinstance(env, wrappers) else held.get("venv")
+    return [env, *(layers_of(inner) if isinstance(inner, gym.Env) or is_vector(inner) else [])]
+
+
+def local_envs(env: Any) -> list[Any]:
+    """The plain envs that live in this process: those inside a vector env, or the env itself."""
+    base = layers_of(env)[-1]
+    if not is_vector(base):
+        return [env]
+    is_list = isinstance(base, (gym.vector.SyncVectorEnv, *sb3("vec_env.DummyVecEnv")))
+    return list(base.envs) if is_list else []
+
+
+def local_layers(env: Any) -> list[Any]:
+    inner = (layer for sub_env in local_envs(env) if sub_env is not env for layer in layers_of(sub_env))
+    return [*layers_of(env), *inner]
+
+
+def monitors() -> tuple[type, ...]:
+    return gym.wrappers.RecordEpisodeStatistics, *sb3("monitor.Monitor")
+
+
+def is_transparent(layer: Any) -> bool:
+    """Whether its source is known to pass observations, rewards and endings on unchanged."""
+    stock = gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
+    return type(layer) in (*stock, *monitors(), *sb3("vec_env.VecMonitor", "vec_env.VecCheckNan"))
+
+
+def name_of(env: Any) -> str:
+    core = layers_of(env)[-1]
+    return str(getattr(vars(core).get("spec"), "id", type(core).__name__))
+
+
+def dtypes_of(space: gym.Space) -> Parts:
+    """An empty array for each part of a Box, a Dict of them or the like."""
+    parts = space.spaces if isinstance(space, gym.spaces.Dict) else {"": space}
+    return {key: np.empty(0, part.dtype) for key, part in parts.items() if part.dtype and part.dtype.kind in "biuf"}

@@ -1,0 +1,70 @@
+"""Read what a call of `step` returned, in Gymnasium's form or in SB3's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from rldiag.evidence.arrays import as_parts, to_numpy
+from rldiag.evidence.steps import Ending
+
+FINAL_KEYS = ("terminal_observation", "final_obs", "final_observation")
+TIME_LIMIT = "TimeLimit.truncated"
+
+
+@dataclass(slots=True)
+class Output:
+    """What one layer returned. The endings are copies, since the layers above change the infos in place."""
+
+    layer: Any
+    size: int  # of the batch
+    observations: Any
+    rewards: Any
+    endings: dict[int, Ending]  # by env, as this layer tells them
+    tells_apart: bool  # a time limit from a termination
+
+
+def read_output(layer: Any, result: Sequence[Any], batched: bool) -> Output:
+    has_two_flags = len(result) == 5
+    first = to_numpy(result[2]).ravel()
+    second = to_numpy(result[3]).ravel() if has_two_flags else first
+    output = Output(layer, len(first), result[0], result[1], {}, has_two_flags)
+    for env in (np.logical_or(first, second) if has_two_flags else first).nonzero()[0].tolist():
+        info = _info_of(result[-1], env, len(first)) if batched else result[-1]
+        cut = bool(second[env] if has_two_flags else info.get(TIME_LIMIT, False))
+        final = next((as_parts(info[key]) for key in FINAL_KEYS if info.get(key) is not None), None)
+        report = info.get("episode") or (info.get("final_info") or {}).get("episode")
+        logged = report["r"] if isinstance(report, Mapping) and report.get("r") is not None else None
+        logged = logged if logged is None or isinstance(logged, float) else float(to_numpy(logged).sum())
+        output.endings[env] = Ending(bool(first[env]) and (has_two_flags or not cut), cut, final, logged)
+        output.tells_apart |= TIME_LIMIT in info
+    return output
+
+
+def joined(outputs: list[Output]) -> Output:
+    """Several calls at one depth of a vector env, as one batch."""
+    if len(outputs) == 1:
+        return outputs[0]
+    starts = np.cumsum([0, *(output.size for output in outputs)]).tolist()
+    endings = {
+        start + env: end for start, part in zip(starts, outputs, strict=False) for env, end in part.endings.items()
+    }
+    return Output(outputs[0].layer, starts[-1], None, None, endings, all(output.tells_apart for output in outputs))
+
+
+def is_batch(result: Sequence[Any]) -> bool:
+    """Whether an env that doesn't say so steps a batch of envs."""
+    flags, parts = to_numpy(result[2]), as_parts(result[0]).values()
+    return flags.ndim > 0 and (flags.size > 1 or all(part.ndim > 1 and len(part) == 1 for part in parts))
+
+
+def _info_of(infos: Any, env: int, size: int) -> Mapping[str, Any]:
+    def entry(held: Any) -> Any:
+        if isinstance(held, Mapping):
+            keys = (key for key in held if not str(key).startswith("_"))
+            return {key: entry(held[key]) for key in keys if f"_{key}" not in held or held[f"_{key}"][env]}
+        is_array = isinstance(held, list | tuple) or getattr(held, "ndim", 0) > 0
+        return held[env] if is_array and len(held) == size else None
+
+    return entry(infos) or {}

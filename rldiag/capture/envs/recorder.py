@@ -1,0 +1,199 @@
+"""See each outermost call of `step` and `reset`. The calls that wrappers make inside it are not news."""
+
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, Protocol
+
+import gymnasium as gym
+import numpy as np
+
+from rldiag.capture.envs.layers import is_vector, layers_of
+from rldiag.capture.envs.outputs import Output, is_batch, joined, read_output
+from rldiag.capture.envs.sub_envs import MAX_FOLLOWED
+from rldiag.capture.envs.track import Track
+from rldiag.capture.hooks import Gate, Hooks
+from rldiag.evidence.arrays import Array, as_parts
+from rldiag.evidence.steps import Step
+
+MAX_FOLLOWED_TRACKS = 8  # Each adds a hook to the classes of its envs.
+
+
+class Listener(Protocol):
+    """Who is told of the calls."""
+
+    def before_use(self, track: Track, env: Any, steps: bool) -> bool:
+        """Returns whether a step is to be recorded."""
+
+    def stepped(self, track: Track, step: Step, infos: Any) -> None: ...
+    def was_reset(self, track: Track, mask: Any) -> None: ...
+    def crashed(self, error: Exception) -> None: ...
+
+
+class EnvRecorder:
+    """A hook on `step` slows each layer of every env, so while many envs run, only known plain envs have one."""
+
+    def __init__(self, listener: Listener) -> None:
+        self._listener, self._hooks, self.gate = listener, Hooks(), Gate()
+        self._any_plain_env: Hooks | None = None
+        self.clock = self.calls = 0  # steps; steps and resets
+        self._tracks: dict[int, tuple[Track, weakref.ref[Any]]] = {}  # by the identity of a layer
+        self._followed: deque[Track] = deque()
+        self._stepping: Track | None = None  # while the calls inside its step are wanted
+        self._inner: dict[int, list[Output]] = defaultdict(list)  # by depth
+        self._depth = 0
+        self._hooks.on_family(gym.Env, "reset", self._reset, self.gate.is_open, and_later=True)
+        self.expect_plain_envs()
+        self.add_vector_family(gym.vector.VectorEnv)
+
+    def add_vector_family(self, base: type) -> None:
+        on = partial(self._hooks.on_family, base, and_later=True)
+        on("reset", self._reset, self.gate.is_open)
+        on("step", self._step, self._is_wanted)
+        on("step_async", self._step_async, self.gate.is_open)
+        on("step_wait", self._step_wait, self._is_wanted)
+
+    def expect_plain_envs(self) -> None:
+        """Notice also those that are stepped with no reset first."""
+        if self._any_plain_env is None:
+            self._any_plain_env = Hooks()
+            self._any_plain_env.on_family(gym.Env, "step", self._step, self._is_wanted, and_later=True)
+
+    def close(self) -> None:
+        for hooks in filter(None, (self._hooks, self._any_plain_env)):
+            hooks.remove()
+        self._tracks.clear()
+        while self._followed:
+            self._followed.pop().unfollow()
+
+    def track_of(self, env: Any) -> Track:
+        if id(env) not in self._tracks:
+            base = layers_of(env)[-1]
+            track = self._tracks[id(base)][0] if id(base) in self._tracks else Track(env)
+            for key, layer in {id(env): env, id(base): base}.items():
+                self._tracks[key] = track, weakref.ref(layer, lambda _, key=key: self._tracks.pop(key, None))  # type: ignore[misc]
+        if not is_vector(env):
+            self._hooks.on_class_of(env, "step", self._step, self._is_wanted)
+        return self._tracks[id(env)][0]
+
+    def follow(self, track: Track, env: Any) -> None:
+        """Look inside an env, in place of the one that has been followed for longest if there are many."""
+        if track.sub_envs is None:
+            if len(self._followed) == MAX_FOLLOWED_TRACKS:
+                self._followed.popleft().unfollow()
+            self._followed.append(track)
+            track.follow(env)
+
+    def unfollow(self, track: Track) -> None:
+        if track in self._followed:
+            self._followed.remove(track)
+            track.unfollow()
+
+    def _is_wanted(self, env: Any) -> bool:
+        track = self._stepping
+        return not self.gate.busy or (track is not None and (track.is_opaque or id(env) in track.inner_layers))
+
+    def _before(self, env: Any, steps: bool) -> Track | None:
+        known = self._tracks.get(id(env))
+        if known is not None and known[0].env() is env and (steps or known[0].is_vector):
+            track = known[0]
+        else:
+            (track := self.track_of(env)).use_through(env)
+        wanted = self._listener.before_use(track, env, steps)
+        self.calls += 1
+        if not wanted and steps:
+            track.shown = {}
+        return track if wanted or not steps else None
+
+    def _send(self, env: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        try:
+            if track := self._before(env, steps=True):
+                track.sent = _copy_of(args[0] if args else next(iter(kwargs.values()), None))
+        except Exception as error:
+            self._listener.crashed(error)
+
+    def _step_async(self, env: Any, step_async: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self._send(env, args, kwargs)
+        return self.gate.call(step_async, args, kwargs)
+
+    def _step(self, env: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if not self.gate.busy:
+            self._send(env, args, kwargs)
+        return self._step_wait(env, step, *args, **kwargs)
+
+    def _step_wait(self, env: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if self.gate.busy:
+            return self._inner_step(env, step, args, kwargs)
+        track = self._tracks.get(id(env), (None,))[0]
+        if track is None or track.sent is None:
+            return self.gate.call(step, args, kwargs)
+        if track.is_opaque and not track.layers.reports_limits:
+            self.expect_plain_envs()
+            self._stepping = track
+        elif track.is_vector:
+            self._stepping = track if track.inner_layers and not track.is_opaque else None
+            if self._any_plain_env is not None and len(track.cores) > MAX_FOLLOWED:
+                self._any_plain_env.remove()
+                self._any_plain_env = None
+        try:
+            result = self.gate.call(step, args, kwargs)
+            self._record(track, env, result)
+        finally:
+            self._stepping = track.sent = None
+            self._inner.clear()
+        return result
+
+    def _record(self, track: Track, env: Any, result: Any) -> None:
+        if not isinstance(result, tuple | list) or len(result) not in (4, 5) or isinstance(result[2], Mapping):
+            return  # Several agents, or an API of its own.
+        try:
+            self.clock += 1
+            inner = [joined(outputs) for _, outputs in sorted(self._inner.items())] if self._inner else []
+            self._listener.stepped(track, track.stepped(self.clock, self.calls, env, result, inner), result[-1])
+            track.used_at = self.calls
+        except Exception as error:
+            self._listener.crashed(error)
+
+    def _inner_step(self, env: Any, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._depth += 1
+        try:
+            result = step(*args, **kwargs)
+        finally:
+            self._depth -= 1
+        try:
+            if not isinstance(result[2], Mapping):
+                batched = not isinstance(env, gym.Env) or is_batch(result)
+                self._inner[self._depth].append(read_output(env, result, batched))
+        except Exception as error:
+            self._listener.crashed(error)
+        return result
+
+    def _reset(self, env: Any, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        mask = options.get("reset_mask") if isinstance(options := kwargs.get("options"), dict) else None
+        track = around = None
+        try:
+            track = self._before(env, steps=False)
+            if track and (sub_env := track.plain_sub_env(env)):
+                next(around := sub_env.around_reset())
+        except Exception as error:
+            self._listener.crashed(error)
+        result = self.gate.call(reset, args, kwargs)
+        try:
+            if around is not None:
+                next(around, None)
+            if track is not None:
+                has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | list)
+                track.was_reset(self.calls, result[0] if has_info else result, mask)
+                track.used_at = self.calls
+                self._listener.was_reset(track, mask)
+        except Exception as error:
+            self._listener.crashed(error)
+        return result
+
+
+def _copy_of(action: Any) -> Array:
+    if isinstance(action, np.ndarray):
+        return action.copy()
+    parts = as_parts(dict(enumerate(action)) if isinstance(action, list) else action)
+    return parts[""] if "" in parts else np.concatenate([part.ravel() for part in parts.values()] or [np.empty(0)])

@@ -1,0 +1,168 @@
+"""Follow one plain env through its episodes, from below any vector env's own reset."""
+
+from collections.abc import Iterator
+from numbers import Real
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rldiag.capture.envs import generators
+from rldiag.capture.envs.layers import dtypes_of, monitors
+from rldiag.capture.locations import line_defining
+from rldiag.evidence.arrays import as_parts, cast_like, same
+from rldiag.evidence.episodes import Cast, Episode, WrapperChange
+from rldiag.evidence.steps import Ending
+
+# Reading an env's attributes and generators costs as much as many steps, so only these episodes are studied.
+FIRST_EPISODES, THEN_EVERY = 16, 32
+MAX_NUMBERS = 64  # of one attribute
+# A wrapper may have its own reason to terminate on a step that is also the last. It won't every time.
+LIMITS_TO_BE_SURE = 3
+
+
+class SubEnv:
+    """It is told of the steps of its first `tapped` layers, and of each reset, and adds what it sees to `news`."""
+
+    def __init__(
+        self,
+        layers: list[Any],
+        tapped: int,
+        index: int,
+        news: list[Any],
+        followed: bool,
+        own_process: bool,
+        casts: bool,
+    ) -> None:
+        self.layers, self.followed, self.resets = layers, followed, 0
+        self._index, self._news, self._own_process, self._core = index, news, own_process, tapped - 1
+        self._monitors = [layer for layer in layers if isinstance(layer, monitors())]
+        self._dtypes = dtypes_of(layers[0].observation_space) if casts else {}
+        self._narrow = any(like.dtype not in (np.float32, np.float64) for like in self._dtypes.values())
+        self._timed_out = [False] * tapped  # by layer, on its last step
+        self._episode: Episode | None = None  # ended, and not yet reset
+        self._from_its_start = self._studied = False
+        self._return = self._since_report = self._magnitude = 0.0
+        self._steps = self._limits = self._hidden_limits = 0
+        self._first_states: dict[str, int] = {}
+        self._drawn_at_reset: set[str] = set()
+        self._first_numbers: dict[str, float] = {}
+
+    def line_defining(self, method: str) -> str | None:
+        return next(filter(None, (line_defining(layer, method) for layer in self.layers)), None)
+
+    def stepped(self, depth: int, result: tuple[Any, ...]) -> None:
+        if depth == self._core:
+            reward = result[1] if isinstance(result[1], float) else float(np.sum(result[1]))
+            self._return += reward
+            self._since_report += reward
+            self._magnitude += abs(reward)
+        if len(result) != 5:
+            return
+        self._timed_out[depth] = result[3] and not result[2]
+        if depth == 0:
+            self._steps += 1
+            if self._narrow or (self._dtypes and self._steps == 1):
+                self._cast(result[0])
+            if result[2] or result[3]:
+                self._end(*result)
+
+    def _cast(self, observation: Any) -> None:
+        parts = observation if isinstance(observation, dict) else {"": observation}
+        given = {key: np.asarray(parts[key]) for key in self._dtypes}
+        changes = any(given[key].dtype != like.dtype for key, like in self._dtypes.items())
+        if self._steps == 1 or (changes and not same(given, cast_like(given, self._dtypes))):
+            location = self.line_defining("step") or self.line_defining("observation")
+            self._news.append(Cast(self._index, as_parts(given), cast_like(given, self._dtypes), location=location))
+
+    def _end(self, observation: Any, reward: Any, terminated: Any, truncated: Any, info: Any) -> None:
+        ending = Ending(bool(terminated), bool(truncated), as_parts(observation))
+        if any(self._timed_out):
+            self._limits += 1
+            self._hidden_limits += ending.terminated
+            if self._hidden_limits == self._limits and (not truncated or self._limits >= LIMITS_TO_BE_SURE):
+                ending.terminated, ending.truncated = False, True
+                wrapper = self.layers[list(map(bool, self._timed_out)).index(True) - 1]
+                self._news.append(WrapperChange("merges flags", type(wrapper).__name__, line_defining(wrapper, "step")))
+        # A monitor below a wrapper that ends an episode at each lost life reports the whole game.
+        returns = (self._return, self._since_report) if self._from_its_start else ()
+        self._episode = Episode(self._index, ending.timed_out, None, returns, self._magnitude, "")
+        self._news.append((self._index, ending))
+        if "episode" in info:
+            self._since_report = 0.0
+
+    def around_reset(self) -> Iterator[None]:
+        """Advance this once before the outermost layer resets, and once after."""
+        episode, self._episode, was_studied = self._episode, None, self._studied
+        if was_studied and not self.followed:
+            episode = Episode(self._index, False, None, (), 0.0, "")
+        self.resets += 1
+        self._studied = self.resets <= (FIRST_EPISODES if self.followed else 1) or self.resets % THEN_EVERY == 0
+        held = self._generators() if was_studied or self._studied else {}
+        states = {name: generators.fingerprint(generator) for name, generator in held.items()}
+        counts, self._return = list(map(_count_of, self._monitors)), 0.0
+        studies_numbers = self.followed and (was_studied or self._studied)
+        last_numbers = _numbers_of(self.layers) if studies_numbers else {}
+        if episode is not None and was_studied:
+            episode.draws, episode.location = self._draws(states), self.line_defining("reset")
+        yield
+        after = self._generators() if self._studied else {}
+        self._first_states = {name: generators.fingerprint(generator) for name, generator in after.items()}
+        self._drawn_at_reset = {
+            name
+            for name, now in after.items()
+            if (self._first_states[name] != states[name] if now is held.get(name) else not generators.is_as_seeded(now))
+        }
+        numbers = _numbers_of(self.layers) if studies_numbers else {}
+        afresh = any(_count_of(monitor) is not count for monitor, count in zip(self._monitors, counts, strict=True))
+        if episode is not None and self.followed:
+            episode.discarded, episode.game_goes_on = afresh, bool(self._monitors) and not afresh
+            changed = (name for name, last in last_numbers.items() if numbers.get(name, last) != last)
+            moved = (
+                name for name in changed if self._first_numbers.get(name, last_numbers[name]) != last_numbers[name]
+            )
+            episode.wiped = {name: (last_numbers[name], numbers[name]) for name in moved} if was_studied else None
+        self._news.extend([episode] if episode else [])
+        if afresh or not self._monitors:
+            # A wrapper's reset may take steps of its own, which a monitor below it counts.
+            self._since_report = self._return if afresh and vars(self._monitors[-1]).get("rewards") else 0.0
+            self._magnitude, self._from_its_start = abs(self._return), True
+        self._first_numbers, self._return = numbers, 0.0
+
+    def _draws(self, states: dict[str, int]) -> str:
+        """Others in this process draw from the global generators too."""
+        ours = (name for name in self._first_states if self._own_process or name not in generators.GLOBALS)
+        drawn = self._drawn_at_reset | {name for name in ours if states.get(name) != self._first_states[name]}
+        return " ".join(str(self._first_states[name]) for name in sorted(drawn))
+
+    def _generators(self) -> dict[str, Any]:
+        return {**generators.held_by(self.layers), **(generators.GLOBALS if self.followed else {})}
+
+
+def _count_of(monitor: Any) -> Any:
+    """An object that the monitor replaces whenever it begins an episode afresh."""
+    held = vars(monitor)
+    return next((held[name] for name in ("rewards", "episode_start_time", "episode_start_times") if name in held), None)
+
+
+def _numbers_of(layers: list[Any]) -> dict[str, float]:
+    """The numbers that the layers hold, under names such as "account.cash" and "state[2]"."""
+    numbers: dict[str, float] = {}
+    for layer in reversed(layers):
+        if not isinstance(layer, monitors()):
+            for name, value in vars(layer).items():
+                _collect(name, value, numbers, deeper=not isinstance(value, gym.Env | gym.Space))
+    return numbers
+
+
+def _collect(name: str, value: Any, numbers: dict[str, float], deeper: bool) -> None:
+    if isinstance(value, Real | np.bool_):
+        numbers[name] = float(value)
+    elif isinstance(value, np.ndarray):
+        if value.size <= MAX_NUMBERS and value.dtype.kind in "fiub":
+            numbers.update((f"{name}[{place}]", float(number)) for place, number in enumerate(value.flat))
+    elif isinstance(value, list):
+        numbers[f"{name}.length"] = len(value)
+    elif deeper and isinstance(inner := getattr(value, "__dict__", value), dict) and len(inner) <= MAX_NUMBERS:
+        for key, part in inner.items():
+            _collect(f"{name}.{key}", part, numbers, deeper=False)

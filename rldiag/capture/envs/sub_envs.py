@@ -1,0 +1,85 @@
+"""Hook the envs inside a vector env. Only a few are followed, so that the cost doesn't grow with their number."""
+
+from collections.abc import Callable
+from typing import Any
+
+from rldiag.capture.envs.layers import is_transparent, layers_of, name_of
+from rldiag.capture.envs.sub_env import SubEnv
+from rldiag.capture.hooks import Hooks
+
+MAX_FOLLOWED = 8  # besides the first env of each other stack of wrappers
+
+
+class SubEnvs:
+    """Of the envs that aren't followed, it sees only the generators of the first episode."""
+
+    def __init__(
+        self, envs: list[Any], first: int, own_process: bool, casts: bool, outer: bool = True, limit: int = MAX_FOLLOWED
+    ) -> None:
+        """Without `outer`, whoever steps the one env reports its outermost layer's calls."""
+        self.news: list[Any] = []  # (env, Ending) pairs, evidence and errors, in order
+        self.sub_envs: list[SubEnv] = []
+        self._hooks = Hooks()
+        # A layer is taken out while it is in a call, so that its call of super() isn't seen as another.
+        self._stepping: dict[int, tuple[SubEnv, int]] = {}
+        self._resetting: dict[int, SubEnv] = {}
+        stacks = set()
+        for index, env in enumerate(envs, first):
+            layers = layers_of(env)
+            stack = tuple(map(type, layers))
+            followed = index < limit or (stack not in stacks and not own_process)
+            stacks.add(stack)
+            tapped = layers[:1] if all(map(is_transparent, layers[:-1])) else layers
+            sub_env = SubEnv(layers, len(tapped), index, self.news, followed, own_process, casts)
+            self.sub_envs.append(sub_env)
+            for depth in range(not outer, len(tapped) * followed):
+                self._stepping[id(layers[depth])] = sub_env, depth
+                self._hooks.on_class_of(layers[depth], "step", self._step, self._is_tapped)
+            if outer:
+                self._resetting[id(env)] = sub_env
+                self._hooks.on_class_of(env, "reset", self._reset, self._is_outer)
+
+    def _is_tapped(self, layer: Any) -> bool:
+        return id(layer) in self._stepping
+
+    def _is_outer(self, layer: Any) -> bool:
+        return id(layer) in self._resetting
+
+    def _step(self, layer: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        tapped = self._stepping.pop(id(layer))
+        try:
+            result = step(*args, **kwargs)
+        finally:
+            self._stepping[id(layer)] = tapped
+        self._safely(tapped[0].stepped, tapped[1], result)
+        return result
+
+    def _reset(self, layer: Any, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        sub_env = self._resetting.pop(id(layer))
+        around = sub_env.around_reset()
+        self._safely(next, around)
+        try:
+            result = reset(*args, **kwargs)
+        finally:
+            if sub_env.followed or sub_env.resets < 2:
+                self._resetting[id(layer)] = sub_env
+        self._safely(next, around, None)
+        return result
+
+    def _safely(self, function: Callable[..., Any], *args: Any) -> None:
+        try:
+            function(*args)
+        except Exception as error:
+            self.news.append(error)
+
+    def take_news(self) -> list[Any]:
+        news, self.news[:] = list(self.news), []
+        if error := next((item for item in news if isinstance(item, Exception)), None):
+            raise error
+        return news
+
+    def name(self) -> str:
+        return name_of(self.sub_envs[0].layers[0])
+
+    def close(self) -> None:
+        self._hooks.remove()

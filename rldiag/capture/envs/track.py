@@ -1,0 +1,151 @@
+"""Turn the calls on one env into steps: what each acted on, and how its episodes really ended."""
+
+import weakref
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rldiag.capture.envs.autoreset import Autoreset
+from rldiag.capture.envs.beside import Beside
+from rldiag.capture.envs.layers import is_vector, layers_of, local_envs, name_of, sb3
+from rldiag.capture.envs.outputs import Output, is_batch, read_output
+from rldiag.capture.envs.sub_envs import MAX_FOLLOWED, SubEnvs
+from rldiag.capture.envs.vector_layers import VectorLayers
+from rldiag.evidence.arrays import Array, Parts, as_parts, identical, pick, to_numpy
+from rldiag.evidence.episodes import Episode, FinalObservation, WrapperChange
+from rldiag.evidence.steps import Ending, Step
+
+
+class Track:
+    """One env or vector env, through whichever wrappers it is used. It doesn't keep the env alive."""
+
+    def __init__(self, env: Any) -> None:
+        base = layers_of(env)[-1]
+        self.name, self.is_vector = name_of(env), is_vector(base)
+        self.batched: bool | None = True if self.is_vector else None  # A gym.Env shows that at its first step.
+        self.cores = {id(layers_of(sub_env)[-1]) for sub_env in local_envs(env)}
+        self.has_workers = isinstance(base, (gym.vector.AsyncVectorEnv, *sb3("vec_env.SubprocVecEnv")))
+        self.is_opaque = self.is_vector and not (self.cores or self.has_workers)
+        self.shown: Parts = {}  # (N, ...) last returned
+        self.returned: Any = None  # the very object that `shown` is a copy of
+        self.sent: Array | None = None  # the actions of a step in progress, if it is being recorded
+        self.used_at = 0  # the recorder's count of calls, at the last on this env
+        self.began: dict[int, int] = {}  # by env, that count as its episode began
+        self.began_before: dict[int, int | None] = {}  # the same, for the episodes that the last step ended
+        self.autoreset = Autoreset(env, base, self.is_vector)
+        self.sub_envs: Beside | None = None
+        self.news: list[Any] = []  # evidence from inside the env, for whoever follows it to take
+        self.layers = VectorLayers(self.news, self.is_opaque, type(base).__name__)
+        self._logged: dict[int, float | None] = {}  # by env, of its last episode
+        self._heard: set[int] = set()  # the envs in workers that have been asked for news
+        self._unheard: set[int] = set()  # those that will have more after their reset
+        self.use_through(env)
+
+    def use_through(self, env: Any) -> None:
+        self.env, self.inner_layers = weakref.ref(env), {id(layer) for layer in layers_of(env)[1:] if self.is_vector}
+
+    def follow(self, env: Any) -> None:
+        """Look inside the env from now on."""
+        casts = self.is_vector and not isinstance(layers_of(env)[-1], sb3("vec_env.SubprocVecEnv"))
+        self.sub_envs = Beside(env, partial(SubEnvs, casts=casts, outer=self.is_vector))
+        self.name = next(iter(self.sub_envs.call("name", indices=[0])), self.name)
+
+    def unfollow(self) -> None:
+        sub_envs, self.sub_envs = self.sub_envs, None
+        if sub_envs is not None:
+            sub_envs.close()
+
+    def plain_sub_env(self, env: Any) -> Any:
+        """The `SubEnv` of a followed plain env, which must be told of the outermost calls."""
+        local: Any = not self.is_vector and self.sub_envs and self.sub_envs.local
+        return local.sub_envs[0] if local and local.sub_envs[0].layers[0] is env else None
+
+    def was_reset(self, calls: int, observations: Any, mask: Any) -> None:
+        self.returned, self.shown = observations, as_parts(observations)
+        self.shown = self.shown if self.batched else pick(self.shown, None)
+        size = len(next(iter(self.shown.values()), ()))
+        self.began |= dict.fromkeys(range(size) if mask is None else np.flatnonzero(mask).tolist(), calls)
+        self.autoreset.was_reset(mask)
+        self._listen({}, None)
+
+    def stepped(self, clock: int, calls: int, env: Any, result: Sequence[Any], inner: list[Output]) -> Step:
+        """`inner` has what each vector layer below `env` returned, the outermost first."""
+        if self.batched is None:
+            self.batched = is_batch(result)
+            if self.batched:
+                self.shown = pick(self.shown, 0)
+                self.unfollow()
+        if sub_env := self.plain_sub_env(env):
+            sub_env.stepped(0, result)
+        top, observations, actions = read_output(env, result, self.batched), as_parts(result[0]), self.sent
+        assert actions is not None
+        rewards = np.array(to_numpy(result[1])).ravel()
+        if not self.batched:
+            observations, actions, rewards = pick(observations, None), actions[None], rewards.sum(keepdims=True)
+        base = self.layers.reconcile(top, inner) if inner or self.is_opaque else top
+        endings = top.endings
+        first, only_reset = self.autoreset.stepped(rewards, endings, observations, self.batched)
+        self.began_before = {place: self.began.get(place) for place in endings} if endings else {}
+        for place, ending in endings.items():
+            self.began[place], self._logged[place] = calls, ending.logged
+        if self.sub_envs is not None:
+            self._listen(endings, base)
+        reused = result[0] is self.returned or _shares_memory(result[0], self.returned)
+        step = Step(clock, self.shown, actions, observations, rewards, endings, first, only_reset, reused)
+        self.shown, self.returned = observations, result[0]
+        return step
+
+    def _listen(self, endings: dict[int, Ending], base: Output | None) -> None:
+        if self.sub_envs is None:
+            return
+        if (local := self.sub_envs.local) is not None:
+            news = local.take_news() if local.news else ()
+        else:
+            # Each question costs a round trip, so an env that isn't followed is asked only about its first episode.
+            ended = {env for env in endings if env < MAX_FOLLOWED or env not in self._heard}
+            self._heard |= ended
+            asked, self._unheard = ended | self._unheard, set() if self.autoreset.in_step else ended
+            answers = self.sub_envs.call("take_news", indices=sorted(asked)) if asked else []
+            news = [item for answer in answers for item in answer]
+        for item in news:
+            if isinstance(item, tuple):
+                self._correct(endings, base, *item)
+            elif isinstance(item, WrapperChange):
+                self.layers.changes[item] = None
+            else:
+                if isinstance(item, Episode):
+                    item.logged = self._logged.get(item.env) if item.returns or item.discarded else None
+                self.news.append(item)
+
+    def _correct(self, endings: dict[int, Ending], base: Output | None, env: int, inner: Ending) -> None:
+        """Set an ending as the env itself gave it against what the vector env made of it."""
+        if base is None or env not in endings or env not in base.endings:
+            return
+        ending, passed_on = endings[env], base.endings[env].final
+        if not ending.timed_out:  # If it is, a wrapper knows it for a time limit.
+            if inner.timed_out and self.is_vector and not self.layers.has_reported("merges flags"):
+                self.layers.blame("merges flags", base.layer)
+            ending.terminated, ending.truncated = inner.terminated, inner.truncated
+        if not (self.is_vector and self.autoreset.in_step and passed_on and inner.final):
+            return
+        if not identical(passed_on, inner.final):
+            ending.original = inner.final
+        # Where the next episode begins as this one ended, overwriting would change nothing.
+        if ending.original or not identical(inner.final, _row(base.observations, env)):
+            local = self.sub_envs and self.sub_envs.local
+            location = local.sub_envs[env].line_defining("step") if local and ending.original else None
+            self.news.append(FinalObservation(env, inner.final, passed_on, location=location))
+
+
+def _row(observations: Any, env: int) -> Parts:
+    if isinstance(observations, dict):
+        return as_parts({key: _row(part, env).get("", {}) for key, part in observations.items()})
+    return {"": observations[env]} if isinstance(observations, np.ndarray) else {}
+
+
+def _shares_memory(first: Any, second: Any) -> bool:
+    is_view = isinstance(first, np.ndarray) and first.base is not None and isinstance(second, np.ndarray)
+    return is_view and np.may_share_memory(first, second)

@@ -1,0 +1,147 @@
+"""Hook SB3's classes once, and hand each call to the tap of the model that it belongs to."""
+
+import weakref
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.vec_env import VecEnv
+
+from rldiag.capture.envs.recorder import EnvRecorder
+from rldiag.capture.envs.track import Track
+from rldiag.capture.hooks import Gate, Hooks
+from rldiag.capture.loop.tap import LoopTap
+from rldiag.capture.sb3.model_tap import ModelTap
+from rldiag.capture.torch.modules import eager
+from rldiag.evidence.feed import Feed
+from rldiag.evidence.steps import Step
+
+CALLBACK_EVENTS = ("on_training_start", "on_rollout_start", "on_step", "on_rollout_end", "on_training_end")
+PREDICT_ARGUMENTS = ("observation", "state", "episode_start", "deterministic", "action_masks")
+
+
+class Adapter:
+    """Beside a `loop` it takes on every model that learns or predicts, and otherwise only the one given."""
+
+    def __init__(self, new_feed: Callable[[], Feed], recorder: EnvRecorder, model: Any, loop: LoopTap | None) -> None:
+        self._new_feed, self._recorder, self._loop = new_feed, recorder, loop
+        self._hooks, self._logging, self._predicting = Hooks(), Gate(), Gate()
+        self._taps: weakref.WeakKeyDictionary[Any, ModelTap] = weakref.WeakKeyDictionary()
+        self._all: list[ModelTap] = []
+        self.running: ModelTap | None = None  # inside learn, collect_rollouts or train
+        self.latest: ModelTap | None = None
+        self._trains = False  # the step in progress is the running model's training step
+        recorder.add_vector_family(VecEnv)
+        on = partial(self._hooks.on_family, and_later=True)
+        for method in ("learn", "collect_rollouts", "train"):
+            on(BaseAlgorithm, method, partial(self.run, method), self._is_ours)
+        on(BaseAlgorithm, "predict", self._adopt, self._is_new)
+        for event in CALLBACK_EVENTS:
+            on(BaseCallback, event, partial(self._callback, event), self._is_running_models)
+        for method in ("record", "record_mean", "dump"):
+            on(Logger, method, partial(self._log, method), self._tap_of_logger)
+        if model is not None:
+            self.tap_of(model)
+
+    def close(self) -> None:
+        self._hooks.remove()
+        for tap in self._all:
+            tap.close()
+
+    def tap_of(self, model: Any) -> ModelTap:
+        if model not in self._taps:
+            for tap in self._all:  # A study's earlier models mustn't pile up evidence and envs.
+                tap.feed.catch_up() if tap.model() else tap.close()
+            self._all = [tap for tap in self._all if tap.model()]
+            self._taps[model] = ModelTap(model, self._new_feed(), self._recorder)
+            self._all.append(self._taps[model])
+        self.latest = self._taps[model]
+        if (policy := getattr(model, "policy", None)) is not None:
+            # A compiled policy leaves predict to the one that it was made from.
+            self._hooks.on_class_of(eager(policy), "predict", self._predict, self._tap_of_policy)
+        return self.latest
+
+    def _is_ours(self, model: Any) -> bool:
+        if self.running is not None and self.running.model() is model:
+            return True
+        return not self._recorder.gate.busy and (self._loop is not None or model in self._taps)
+
+    def _is_new(self, model: Any) -> bool:
+        return (self.running is None or self.running.model() is not model) and self._is_ours(model)
+
+    def _adopt(self, model: Any, predict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.tap_of(model)
+        return predict(*args, **kwargs)
+
+    def run(self, name: str, model: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        outer = self.running
+        if outer is not None and outer.model() is model:
+            return outer.call(name, method, args, kwargs)
+        self.running = tap = self.tap_of(model)
+        if self._loop is not None:
+            self._loop.step_aside()
+        tap.begin()
+        try:
+            return tap.call(name, method, args, kwargs)
+        finally:
+            tap.end()
+            self.running = outer
+            self._recorder.expect_plain_envs()
+
+    def _is_running_models(self, callback: BaseCallback) -> bool:
+        tap = self.running
+        return tap is not None and not (tap.callbacks and tap.callbacks[-1] is callback)
+
+    def _callback(self, event: str, callback: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        assert self.running is not None
+        return self.running.run_callback(event, callback, method, args, kwargs)
+
+    def _tap_of_logger(self, logger: Logger) -> Any:
+        if self._logging.busy:
+            return None
+        if (tap := self.running or self.latest) is not None and getattr(tap.model(), "_logger", None) is logger:
+            return tap
+        return next((tap for model, tap in self._taps.items() if vars(model).get("_logger") is logger), None)
+
+    def _log(self, name: str, logger: Logger, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        tap, result = self._tap_of_logger(logger), self._logging.call(method, args, kwargs)
+        tap.logger.called(name, logger, args, kwargs)
+        return result
+
+    def _tap_of_policy(self, policy: Any) -> Any:
+        """Unless it is asked for a training step, or by an env, as an opponent is."""
+        if self._predicting.busy or self._recorder.gate.busy or (self.running and self.running.collects):
+            return None
+        policies = ((getattr(model, "policy", None), tap) for model, tap in self._taps.items())
+        return next((tap for held, tap in policies if eager(held) is policy), None)
+
+    def _predict(self, policy: Any, predict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        tap = self._tap_of_policy(policy)
+        asked = {**dict.fromkeys(PREDICT_ARGUMENTS), **dict(zip(PREDICT_ARGUMENTS, args, strict=False)), **kwargs}
+        try:
+            result = self._predicting.call(predict, args, kwargs)
+        except Exception as error:
+            tap.predicted(policy, asked, None, error)
+            raise
+        tap.predicted(policy, asked, result, None)
+        return result
+
+    def before_use(self, track: Track, env: Any, steps: bool) -> bool:
+        self._trains = self.running is not None and self.running.trains_on(track, steps)
+        for tap in self._taps.values() if steps and not self._trains else ():
+            tap.before_other_step(track, env)
+        return bool(self._all)
+
+    def stepped(self, track: Track, step: Step, infos: Any) -> None:
+        if self._trains and self.running is not None:
+            return self.running.trained(step, infos)
+        for tap in self._taps.values():
+            tap.other_step(track, step)
+        return None
+
+    def was_reset(self, track: Track) -> None:
+        for tap in self._taps.values():
+            tap.was_reset(track)

@@ -1,0 +1,1 @@
+"""Taps on torch itself."""

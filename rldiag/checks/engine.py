@@ -1,0 +1,143 @@
+"""Feed one learner's evidence to the checks that take it, and draw up the verdict."""
+
+from collections import defaultdict
+from copy import deepcopy
+from typing import Any
+
+from rldiag.checks.advantages.search import MistakeCounter
+from rldiag.checks.catalog import Check, all_checks
+from rldiag.checks.ledger import Ledger
+from rldiag.evidence.arrays import size_in_bytes
+from rldiag.evidence.feed import STAGES, Feed, Stage
+from rldiag.evidence.rollout import Rollout
+from rldiag.findings import Crashed, Finding, Outcome, Passed, Skipped
+from rldiag.recording import Learner, Recording
+
+# Small pieces are checked in batches: it costs less, and more data tells more causes apart.
+BATCH_STEPS = 4096
+CRASHED = "rldiag crashed while checking it"
+
+
+class Engine(Feed):
+    """It adds a learner to `recording`, and offers it each piece to keep."""
+
+    def __init__(self, recording: Recording, subject: str = "") -> None:
+        super().__init__(recording.budget_bytes)
+        self.subject, self._recording, self._learner = subject, recording, Learner(self.outcome)
+        recording.learners.append(self._learner)
+        self._ledger, self._counter = Ledger(self.seen, self.remarks), MistakeCounter()
+        self._examiners = {
+            check: check.examine() if isinstance(check.examine, type) else check.examine for check in all_checks()
+        }
+        self._fed: dict[type, list[Check]] = {}  # the kinds that have come, and their checks
+        self._held: dict[Check, dict[int, Any]] = defaultdict(dict)  # by place in the order of arrival
+        self._compared: set[Check] = set()
+        self._failed: dict[Check, str] = {}  # the part of `_crashes` that each is
+        self._pieces = self._held_steps = self._held_bytes = 0
+
+    def count_mistakes(self, rollout: Rollout, search: bool) -> int | None:
+        return self._counter.count(rollout, search)
+
+    def add(self, evidence: Any) -> None:
+        kind, place = type(evidence), self._pieces
+        self._pieces += 1
+        if kind not in self._fed:
+            self._fed[kind] = [check for check in self._examiners if check.kind is kind]
+        self._recording.keep(self._learner, place, evidence, exhibit=False)
+        for check in self._fed[kind]:
+            if check.takes == "each":
+                self._run(check, {place: evidence}, self._ledger)
+            else:
+                self._held[check][place] = evidence
+        if kind is Rollout or hasattr(evidence, "observation"):
+            self._held_bytes += size_in_bytes(evidence)
+        self._held_steps += evidence.rewards.size if kind is Rollout else 1
+        if self._held_steps >= BATCH_STEPS or self._held_bytes >= self.budget_bytes / 4:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        self._held_steps = self._held_bytes = 0
+        for check in [check for check in self._held if check.takes == "batches"]:
+            self._run(check, self._held.pop(check), self._ledger)
+
+    def _run(self, check: Check, pieces: dict[int, Any], ledger: Ledger) -> None:
+        batch, comparisons, known = list(pieces.values()), ledger.comparisons, len(ledger.sightings)
+        ledger.location = getattr(batch[0], "location", None) or self.location
+        try:
+            exhibits = self._examiners[check](batch[0] if check.takes == "each" else batch, ledger)
+        except Exception as error:
+            self._failed[check] = f"{check.examine.__module__}.{check.examine.__name__}"
+            return self.crashed(self._failed[check], error)
+        if ledger.comparisons > comparisons:
+            self._compared.add(check)
+        for place, piece in pieces.items() if len(ledger.sightings) > known else ():
+            if exhibits is None or any(piece is exhibit for exhibit in exhibits):
+                self._recording.keep(self._learner, place, piece, exhibit=True)
+        return None
+
+    def outcome(self) -> Outcome:
+        """The verdict so far. Feeding can go on afterwards."""
+        self.catch_up()
+        # What happens next can still change the verdicts on all of a kind, so they stay out of the running totals.
+        ledger = deepcopy(self._ledger)
+        for check, pieces in self._held.items():
+            self._run(check, pieces, ledger)
+        listed = [check for check in self._examiners if check.kind in self._fed or check.kind in self._absences]
+        spoiled = {check: part for part, crash in self._crashes.items() for check in listed if check.kind in crash[2]}
+        spoiled |= self._failed
+        findings = ledger.findings()
+        crashed = self._crashed(spoiled, findings)
+        # Where several checks serve one code, the reason is that of the one that came nearest to examining it.
+        skips = [(check, skip) for check in sorted(listed, key=self._nearness) for skip in self._skips(check, ledger)]
+        by_code = {skip.code: skip for _, skip in skips}
+        for finding in findings:
+            by_code |= {
+                code: Skipped(code, f"this data can't tell it from {finding.code}") for code in finding.alternatives
+            }
+            ledger.chances.subtract({code: ledger.chances[code] for code in finding.alternatives})
+        taken = {finding.code for finding in findings} | {crash.code for crash in crashed}
+        codes = list(dict.fromkeys(fault.code for check in listed for fault in check.faults if fault.code not in taken))
+        reasons = {check.stage: skip.reason for check, skip in sorted(skips, key=lambda pair: pair[1].applies)}
+        reasons |= {check.stage: CRASHED for check in spoiled} | self.disclaimed
+        examined = {check.stage for check in self._compared - spoiled.keys()} - self.disclaimed.keys()
+        missing = {stage: reasons.get(stage, self.out_of_scope) for stage in STAGES if stage not in examined}
+        return Outcome(
+            findings=findings,
+            passed=[
+                Passed(code, ledger.chances[code], ledger.faults[code].unit) for code in codes if ledger.chances[code]
+            ],
+            skipped=[by_code[code] for code in codes if not ledger.chances[code]],
+            crashed=crashed,
+            seen=dict(ledger.seen),
+            remarks=list(dict.fromkeys(ledger.remarks)),
+            subject=self.subject,
+            not_examined=missing,
+            unverified=self._unverified(missing),
+            idle=self.idle and not (findings or crashed),
+        )
+
+    def _unverified(self, missing: dict[Stage, str]) -> str:
+        return missing[self.required[0]] if self.required and missing.keys() >= set(self.required) else ""
+
+    def _nearness(self, check: Check) -> tuple[bool, ...]:
+        applies = self._absences.get(check.kind, (True,))[0]
+        return check.kind in self._fed, applies, check.stage in self.required[:1], check.kind is Rollout
+
+    def _skips(self, check: Check, ledger: Ledger) -> list[Skipped]:
+        if check.kind not in self._fed:
+            applies, reason = self._absences[check.kind]
+            return [Skipped(fault.code, reason, applies) for fault in check.faults]
+        return [
+            ledger.skips.get(fault.code) or Skipped(fault.code, reason or f"there were no {fault.unit} to examine")
+            for fault, reason in check.faults.items()
+        ]
+
+    def _crashed(self, spoiled: dict[Check, str], findings: list[Finding]) -> list[Crashed]:
+        """An entry for each code that a crash left unjudged; or, if it left none, one for the part that raised."""
+        taken, entries = {finding.code for finding in findings}, []
+        for part, (error, trace, _) in self._crashes.items():
+            faults = (fault for check, cause in spoiled.items() if cause == part for fault in check.faults)
+            codes = list(dict.fromkeys(fault.code for fault in faults if fault.code not in taken))
+            taken.update(codes)
+            entries += [Crashed(code, error, trace) for code in codes or [part]]
+        return entries

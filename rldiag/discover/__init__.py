@@ -1,0 +1,1 @@
+"""Which of a foreign program's numbers are what: functions of arrays, which touch no running program."""

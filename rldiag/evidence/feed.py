@@ -1,0 +1,74 @@
+"""All that capture knows of the checks: a place to hand one learner's evidence to, and to say what it lacks."""
+
+import traceback
+from abc import ABC, abstractmethod
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
+
+from rldiag.evidence.rollout import Rollout
+
+Stage = Literal["env", "storage", "targets", "update", "logging", "evaluation"]
+STAGES: tuple[Stage, ...] = get_args(Stage)
+
+
+class Feed(ABC):
+    """A kind of evidence is its class. A check is listed in the report if its kind was expected or added."""
+
+    def __init__(self, budget_bytes: float) -> None:
+        self.budget_bytes = budget_bytes
+        self.subject = ""  # "PPO on CartPole-v1"
+        self.location: str | None = None  # the user's line for a finding that has no nearer one
+        self.idle = False  # nothing was done with this learner, so any other's verdict replaces its own
+        self.required: tuple[Stage, ...] = ()  # it isn't ok unless one of these was examined
+        self.disclaimed: dict[Stage, str] = {}  # not to be called examined, whatever passed in them, and why
+        self.out_of_scope = ""  # why a stage has no check at all
+        self.seen: Counter[str] = Counter()
+        self.remarks: list[str] = []
+        self._absences: dict[type, tuple[bool, str]] = {}  # whether the kind applies, and why there may be none
+        self._crashes: dict[str, tuple[str, str, tuple[type, ...]]] = {}  # by part: error, traceback, kinds lost
+
+    @abstractmethod
+    def add(self, evidence: Any) -> None: ...
+
+    @abstractmethod
+    def catch_up(self) -> None:
+        """Check, and let go of, what waits for a batch to fill."""
+
+    @abstractmethod
+    def count_mistakes(self, rollout: Rollout, search: bool) -> int | None:
+        """How many known mistakes reproduce its advantages; None if none do. Without `search`, 0 or None."""
+
+    def expect(self, reason: str, *kinds: type, applies: bool = True) -> None:
+        """Say why the checks on these kinds will have been skipped, should none come. The last reason stands."""
+        self._absences |= dict.fromkeys(kinds, (applies, reason))
+
+    def remark(self, text: str) -> None:
+        if text not in self.remarks:
+            self.remarks.append(text)
+
+    def guarded(self, part: str, *kinds: type) -> "Guard":
+        """A fault inside rldiag goes to the report, never to the user's program. It spoils the checks on `kinds`."""
+        return Guard(self, part, kinds)
+
+    def crashed(self, part: str, error: Exception, *kinds: type) -> None:
+        if part not in self._crashes:
+            self._crashes[part] = f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)), kinds
+
+
+@dataclass(slots=True)
+class Guard:
+    """A class, because it is entered several times a step and a generator costs more."""
+
+    feed: Feed
+    part: str
+    kinds: tuple[type, ...]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        if not isinstance(error, Exception):
+            return False
+        self.feed.crashed(self.part, error, *self.kinds)
+        return True

@@ -1,0 +1,70 @@
+"""What an env did. One type serves every kind of env: a plain one is a batch of N = 1."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rldiag.evidence.arrays import Array, Parts
+
+
+@dataclass(slots=True)
+class Ending:
+    """How an episode really ended, whatever the layers above its env made of that."""
+
+    terminated: bool
+    truncated: bool
+    final: Parts | None  # its last observation as the caller got it, if it did
+    logged: float | None = None  # the return that a monitor reported
+    original: Parts | None = None  # what `final` would have held, had the reset not overwritten it
+
+    @property
+    def timed_out(self) -> bool:
+        return self.truncated and not self.terminated
+
+
+@dataclass(slots=True)
+class Step:
+    """One call of `step`, copied as its caller saw it."""
+
+    clock: int  # counts the steps of all envs
+    acted_on: Parts  # (N, ...) last returned before it; empty if that wasn't seen
+    actions: Array  # (N, ...)
+    observations: Parts  # (N, ...) returned; where a vector env is done, perhaps already the next episode's first
+    rewards: Array  # (N,) in the dtype that the caller got
+    endings: dict[int, Ending]  # by env
+    first: Array  # (N,) it began an episode
+    only_reset: Array  # (N,) the call ignored the action, and only reset the env
+    reused: bool  # it returned the same array as the call before
+
+
+def flags_of(steps: Sequence[Step]) -> tuple[Array, Array]:
+    """Terminated and truncated, each (T, N)."""
+    terminated, truncated = np.zeros((2, len(steps), len(steps[0].rewards)), dtype=bool)
+    for row, step in enumerate(steps):
+        for env, ending in step.endings.items():
+            terminated[row, env], truncated[row, env] = ending.terminated, ending.truncated
+    return terminated, truncated
+
+
+class EndFlags:
+    """The two ways in which an episode ends, for evidence that has both flags."""
+
+    terminated: Array  # (T, N)
+    truncated: Array  # (T, N)
+
+    @cached_property
+    def ended(self) -> Array:
+        """(T, N) step t ended an episode, in either way."""
+        return self.terminated | self.truncated
+
+    @cached_property
+    def timed_out(self) -> Array:
+        """(T, N) step t was cut by a time limit. A step that also terminates is a termination."""
+        return self.truncated & ~self.terminated
+
+    def ending(self, row: int, env: int) -> str:
+        if self.terminated[row, env]:
+            return "terminated"
+        return "truncated" if self.truncated[row, env] else ""

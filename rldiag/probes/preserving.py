@@ -1,0 +1,75 @@
+"""Run a user's model and env, and leave their weights, statistics, seeds and log files as they were."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from copy import copy
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.distributions import Distribution
+from stable_baselines3.common.vec_env import VecEnv, VecMonitor
+
+from rldiag.capture.envs.layers import layers_of
+from rldiag.capture.sb3.normalisers import running_statistics
+
+COUNTS = ("episode_returns", "episode_lengths", "episode_times", "total_steps", "episode_count")
+
+
+@contextmanager
+def attributes_kept(owner: Any, names: Iterable[str], **meanwhile: Any) -> Iterator[None]:
+    """Within the block, the owner works on copies of the named attributes that it has, and on `meanwhile`."""
+    held = vars(owner)
+    originals = {name: held[name] for name in (*names, *meanwhile) if name in held}
+    held.update({name: meanwhile[name] if name in meanwhile else copy(held[name]) for name in originals})
+    try:
+        yield
+    finally:
+        held.update(originals)
+
+
+@contextmanager
+def statistics_kept(layers: Iterable[Any], frozen: bool = False) -> Iterator[None]:
+    """Those of observations and of rewards, in whichever wrapper holds them, with its running sums."""
+    with ExitStack() as stack:
+        for layer in filter(running_statistics, layers):
+            sums = [name for name, value in vars(layer).items() if isinstance(value, float | np.ndarray)]
+            stack.enter_context(attributes_kept(layer, [name for name in sums if not name.startswith("old_")]))
+            for statistics in running_statistics(layer):
+                stack.enter_context(attributes_kept(statistics, ("mean", "var", "count")))
+                if frozen and "update" not in vars(statistics):  # Not every wrapper has a switch for this.
+                    statistics.update = _ignore
+                    stack.callback(delattr, statistics, "update")
+        yield
+
+
+def _ignore(*observations: Any) -> None:
+    pass
+
+
+@contextmanager
+def vector_state_kept(env: VecEnv) -> Iterator[None]:
+    layers = layers_of(env)
+    with statistics_kept(layers), ExitStack() as stack:
+        for layer in layers:
+            if isinstance(layer, VecMonitor):
+                stack.enter_context(attributes_kept(layer, COUNTS, results_writer=None))
+            # The seeds that a model gave its env wait there for the first reset.
+            stack.enter_context(attributes_kept(layer, ("_seeds", "_options", "training")))
+        yield
+
+
+@contextmanager
+def policy_kept(policy: Any) -> Iterator[None]:
+    """Collecting moves DQN's target network, draws gSDE's noise, and switches modes."""
+    tensors = [(tensor, tensor.detach().clone()) for tensor in (*policy.parameters(), *policy.buffers())]
+    with ExitStack() as stack:
+        for module in policy.modules():
+            stack.enter_context(attributes_kept(module, ["training"]))
+            for held in vars(module).values():
+                if isinstance(held, Distribution):
+                    stack.callback(vars(held).update, dict(vars(held)))
+        try:
+            yield
+        finally:
+            for tensor, before in tensors:
+                tensor.data.copy_(before)

@@ -1,0 +1,64 @@
+"""The verdicts on a program's learners, and what they come to together."""
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+
+from rldiag.evidence.feed import STAGES
+from rldiag.findings import SEVERITIES, Outcome, Passed
+from rldiag.recording import Recording
+
+
+@dataclass
+class Verdicts:
+    """An outcome for each learner, in the order in which they began."""
+
+    outcomes: list[Outcome]
+    program: str = ""
+    remarks: list[str] = field(default_factory=list)  # on the program as a whole
+
+    @classmethod
+    def of(cls, recording: Recording) -> "Verdicts":
+        return cls(list(recording.outcomes().values()), recording.program, recording.remarks)
+
+    def several(self) -> list[Outcome]:
+        """The outcomes, numbered; none if there is only one, which is then the whole."""
+        numbered = (replace(part, subject=f"learner {n}, {part.subject}") for n, part in enumerate(self.outcomes, 1))
+        return list(numbered) if len(self.outcomes) > 1 else []
+
+    def whole(self) -> Outcome:
+        whole = _together(parts) if (parts := self.several()) else self.outcomes[0]
+        subject = f"{whole.subject}, in {self.program}" if self.program else whole.subject
+        return replace(whole, subject=subject, remarks=[*self.remarks, *whole.remarks])
+
+
+def _together(parts: list[Outcome]) -> Outcome:
+    """Each learner's findings stay its own. Any other code is listed once, by the worst that became of it."""
+    findings = [
+        replace(found, details={"in": part.subject, **found.details}) for part in parts for found in part.findings
+    ]
+    taken = {found.code for found in findings}
+    crashed = {crash.code: crash for part in parts for crash in part.crashed if crash.code not in taken}
+    passed: dict[str, Passed] = {}
+    for entry in (entry for part in parts for entry in part.passed if entry.code not in {*taken, *crashed}):
+        passed[entry.code] = replace(entry, examined=entry.examined + getattr(passed.get(entry.code), "examined", 0))
+    skips = sorted((skip for part in parts for skip in part.skipped), key=lambda skip: skip.applies)
+    unverified = [part for part in parts if not (part.ok or part.codes) or part.unverified or part.crashed]
+    # A stage counts as examined if it was for some learner, and no learner that lacks it was left unverified.
+    missing = {stage: parts[0].not_examined[stage] for stage in STAGES if all(stage in p.not_examined for p in parts)}
+    for part in unverified:
+        missing |= {
+            stage: f"{part.subject}: {why}" for stage, why in part.not_examined.items() if why == part.unverified
+        }
+    seen: Counter[str] = Counter()
+    for part in parts:
+        seen.update(part.seen)
+    return Outcome(
+        findings=sorted(findings, key=lambda found: SEVERITIES.index(found.severity)),
+        passed=list(passed.values()),
+        skipped=list({skip.code: skip for skip in skips if skip.code not in {*taken, *crashed, *passed}}.values()),
+        crashed=list(crashed.values()) or [crash for part in parts for crash in part.crashed][:1],
+        seen=dict(seen),
+        subject=f"{len(parts)} learners",
+        not_examined={stage: missing[stage] for stage in STAGES if stage in missing},
+        unverified="; ".join(f"{part.subject} wasn't examined" for part in unverified),
+    )

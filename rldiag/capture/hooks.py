@@ -27,10 +27,9 @@ class _Hook:
         self.hooks, self.inner, self.around, self.when = hooks, inner, around, when
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        method = self.inner.__get__(instance, owner)
         if instance is None or not self.when(instance) or self.hooks.thread != threading.get_ident():
-            return method
-        return _Intercepted(self, instance, method)
+            return self.inner.__get__(instance, owner)
+        return _Intercepted(self, instance, self.inner.__get__(instance, owner))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return copy.copy, (self.inner,)

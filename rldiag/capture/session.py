@@ -103,12 +103,14 @@ class Session:
             if self._max_updates is not None and self.updates >= self._max_updates:
                 raise Enough
         wanted = self.models is not None and self.models.before_use(track, env, steps)
+        if self._loop is None:
+            return wanted
         return ((loop := self._own_loop) is not None and loop.before_use(track, env, steps)) or wanted
 
     def stepped(self, track: Track, step: Step, infos: Any) -> None:
         if self.models is not None:
             self.models.stepped(track, step, infos)
-        if (loop := self._own_loop) is not None:
+        if self._loop is not None and (loop := self._own_loop) is not None:
             loop.stepped(track, step)
         track.news.clear()
 

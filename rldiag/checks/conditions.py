@@ -193,7 +193,10 @@ def examine_modes(tallies: Sequence[ActionModes], ledger: Ledger) -> None:
         scores = "; ".join(f"{brief(mean)} {how} ({counted(number, 'episodes')})" for how, mean, number in rows)
         evidence = pd.DataFrame(rows, columns=["actions", "mean_return", "episodes"])
         summary, details = "training samples its actions, and evaluation is deterministic", {"scores": scores}
-        ledger.found(EVAL_ACTION_MODE, Sighting(summary, modes.deterministic, details if rows else {}, evidence))
+        ledger.found(
+            EVAL_ACTION_MODE,
+            Sighting(summary, modes.deterministic, details if rows else {}, evidence, (), modes.location),
+        )
 
 
 @check("evaluation", EnvPair, [EVAL_SHARES_TRAIN_ENV])

@@ -8,8 +8,10 @@ from rldiag.checks.advantages.search import MistakeCounter
 from rldiag.checks.catalog import Check, all_checks
 from rldiag.checks.ledger import Ledger
 from rldiag.evidence.arrays import size_in_bytes
+from rldiag.evidence.decisions import Decision
 from rldiag.evidence.feed import STAGES, Feed, Stage
 from rldiag.evidence.rollout import Rollout
+from rldiag.evidence.saved import KEEP_FIRST
 from rldiag.findings import Crashed, Finding, Outcome, Passed, Skipped
 from rldiag.recording import Learner, Recording
 
@@ -43,15 +45,15 @@ class Engine(Feed):
         self._pieces += 1
         if kind not in self._fed:
             self._fed[kind] = [check for check in self._examiners if check.kind is kind]
-        self._recording.keep(self._learner, place, evidence, exhibit=False)
+        if kind in KEEP_FIRST:
+            self._recording.keep(self._learner, place, evidence, exhibit=False)
         for check in self._fed[kind]:
             if check.takes == "each":
                 self._run(check, {place: evidence}, self._ledger)
             else:
                 self._held[check][place] = evidence
-        if kind is Rollout or hasattr(evidence, "observation"):
-            self._held_bytes += size_in_bytes(evidence)
-        self._held_steps += evidence.rewards.size if kind is Rollout else 1
+                self._held_bytes += size_in_bytes(evidence) if kind in (Rollout, Decision) else 0
+                self._held_steps += evidence.rewards.size if kind is Rollout else 1
         if self._held_steps >= BATCH_STEPS or self._held_bytes >= self.budget_bytes / 4:
             self.catch_up()
 
@@ -62,7 +64,8 @@ class Engine(Feed):
 
     def _run(self, check: Check, pieces: dict[int, Any], ledger: Ledger) -> None:
         batch, comparisons, known = list(pieces.values()), ledger.comparisons, len(ledger.sightings)
-        ledger.location = getattr(batch[0], "location", None) or self.location
+        ledger.location = getattr(batch[0], "location", None) if check.takes == "each" else None
+        ledger.location = ledger.location or self.location
         try:
             exhibits = self._examiners[check](batch[0] if check.takes == "each" else batch, ledger)
         except Exception as error:

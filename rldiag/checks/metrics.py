@@ -54,8 +54,8 @@ def examine(values: Sequence[LoggedValue], ledger: Ledger) -> None:
     ledger.examined(METRIC_STEP_DRIFT, len(written))
     if lost := [one for one in users if one.fate == "overwritten"]:
         summary = f"a later value of {_keys(lost)} replaces this one before any dump"
-        details, ledger.location = {"first at": _place(lost[0])}, lost[0].location
-        ledger.found(METRIC_OVERWRITTEN, Sighting(summary, len(lost), details, _table(lost)))
+        details, location = {"first at": _place(lost[0])}, lost[0].location
+        ledger.found(METRIC_OVERWRITTEN, Sighting(summary, len(lost), details, _table(lost), location=location))
     if late := [one for one in written if (one.written_step or 0) > one.step]:
         details = {"first at": f"{_place(late[0])}; logged at step {late[0].written_step:,}"}
         summary = "the log shows a later step than the one at which it was computed"

@@ -13,11 +13,11 @@ class Episode:
     """One that has ended, and what the reset after it did."""
 
     env: int
-    timed_out: bool
-    logged: float | None  # the return that a monitor gave the learner
     returns: tuple[float, ...]  # the innermost env's own, by each way of counting; empty if it wasn't followed
     magnitude: float  # the sum of those rewards' sizes
-    draws: str  # a digest of the state in which it found the generators that it drew from; empty if none is known
+    timed_out: bool = False
+    logged: float | None = None  # the return that a monitor gave the learner
+    draws: str = ""  # a digest of the state in which it found the generators that it drew from, if that is known
     discarded: bool = False  # a monitor began afresh without having reported it
     game_goes_on: bool = False  # a monitor counts on through the reset
     wiped: dict[str, tuple[float, float]] | None = None  # if studied; attribute: at the end, after the reset

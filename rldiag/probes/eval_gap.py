@@ -84,7 +84,7 @@ def _shares(first: VecEnv, second: VecEnv) -> bool:
 @contextmanager
 def _arena(env: VecEnv, model: Any) -> Iterator[Arena]:
     mid_episode = model.env is not None and model._last_obs is not None and _shares(env, model.env)
-    follow_all = partial(SubEnvs, casts=False, limit=env.num_envs)
+    follow_all = partial(SubEnvs, casts=False, closely=True)
     with borrowed(env, model if mid_episode else None) as envs, closing(Beside(env, follow_all)) as sub_envs:
         yield Arena(env, envs, sub_envs)
 

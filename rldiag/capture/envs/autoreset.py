@@ -21,26 +21,23 @@ class Autoreset:
         self._declared = mode is not None or isinstance(base, gym.vector.SyncVectorEnv | gym.vector.AsyncVectorEnv)
         self.in_step = getattr(mode, "value", mode) == "SameStep" or isinstance(env, sb3("vec_env.VecEnv"))
         self._declared |= self.in_step
-        self._first: Any = False  # the next step begins an episode: for all envs, or (N,)
+        self.first: Any = False  # the next step begins an episode: for all envs, or (N,)
         self._awaiting: list[int] = []  # the envs that have ended, and not been reset
-        self._nowhere = np.zeros(0, dtype=bool)
+        self.nowhere = np.zeros(0, dtype=bool)
         self._rewards = self._zeros = 0
 
-    def begins(self, first: Array) -> None:
-        self._first = first
-
     def was_reset(self, mask: Any) -> None:
-        self._first = True if mask is None else self._first | np.asarray(mask, dtype=bool)
+        self.first = True if mask is None else self.first | np.asarray(mask, dtype=bool)
         self._awaiting = [env for env in self._awaiting if mask is not None and not mask[env]]
 
     def stepped(
         self, rewards: Array, endings: dict[int, Ending], returned: Parts, batched: bool
     ) -> tuple[Array, Array]:
         """Two (N,) masks: the first steps, and the calls that only reset. It fills in each ending's `final`."""
-        if len(self._nowhere) != len(rewards):
-            self._nowhere = np.zeros(len(rewards), dtype=bool)
-        only_reset = self._nowhere
-        first = only_reset if self._first is False else only_reset | self._first
+        if len(self.nowhere) != len(rewards):
+            self.nowhere = np.zeros(len(rewards), dtype=bool)
+        only_reset = self.nowhere
+        first = only_reset if self.first is False else only_reset | self.first
         if self._awaiting:
             idle = [env for env in self._awaiting if rewards[env] == 0 and env not in endings]
             self.in_step |= batched and not self._declared and len(idle) < len(self._awaiting)
@@ -50,17 +47,17 @@ class Autoreset:
         if not self._declared:
             self._rewards += len(rewards)
             self._zeros += len(rewards) - int(np.count_nonzero(rewards)) - len(self._awaiting)
-        self._first, self._awaiting = only_reset if self._awaiting else False, []
+        self.first, self._awaiting = only_reset if self._awaiting else False, []
         for env, ending in endings.items():
             self.in_step |= ending.final is not None
             if not self.in_step:
                 self._awaiting.append(env)
                 ending.final = pick(returned, env)
         if endings and self.in_step:
-            self._first = self._first | self._mask(list(endings))
+            self.first = self.first | self._mask(list(endings))
         return first, only_reset
 
     def _mask(self, envs: list[int]) -> Array:
-        mask = self._nowhere.copy()
+        mask = self.nowhere.copy()
         mask[envs] = True
         return mask

@@ -8,6 +8,8 @@ import numpy as np
 
 from rldiag.evidence.arrays import Parts
 
+WRAPPERS = gym.Wrapper, getattr(gym.vector, "VectorWrapper", None) or vars(gym.vector)["VectorEnvWrapper"]
+
 
 def sb3(*names: str) -> tuple[type, ...]:
     """Classes by their path under `stable_baselines3.common`, such as "monitor.Monitor"."""
@@ -19,12 +21,18 @@ def is_vector(layer: Any) -> bool:
     return isinstance(layer, (gym.vector.VectorEnv, *sb3("vec_env.VecEnv")))
 
 
+def own(layer: Any, name: str) -> Any:
+    """An attribute of this very layer, or None. `vars` would slow every later use of the layer by several percent."""
+    try:
+        return object.__getattribute__(layer, name)
+    except AttributeError:
+        return None
+
+
 def layers_of(env: Any) -> list[Any]:
     """The outermost first, down to the env itself, or to the vector env that holds the others."""
-    held = vars(env)
-    wrappers = gym.Wrapper, getattr(gym.vector, "VectorWrapper", None) or gym.vector.VectorEnvWrapper  # type: ignore[attr-defined]
-    inner = held.get("env") if isinstance(env, wrappers) else held.get("venv")
-    return [env, *(layers_of(inner) if isinstance(inner, gym.Env) or is_vector(inner) else [])]
+    inner = own(env, "env" if isinstance(env, WRAPPERS) else "venv")
+    return [env, *(layers_of(inner) if isinstance(inner, gym.Env) or (inner is not None and is_vector(inner)) else [])]
 
 
 def local_envs(env: Any) -> list[Any]:
@@ -53,7 +61,7 @@ def is_transparent(layer: Any) -> bool:
 
 def name_of(env: Any) -> str:
     core = layers_of(env)[-1]
-    return str(getattr(vars(core).get("spec"), "id", type(core).__name__))
+    return str(getattr(own(core, "spec"), "id", type(core).__name__))
 
 
 def dtypes_of(space: gym.Space) -> Parts:

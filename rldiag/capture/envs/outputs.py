@@ -26,18 +26,20 @@ class Output:
 
 
 def read_output(layer: Any, result: Sequence[Any], batched: bool) -> Output:
-    has_two_flags = len(result) == 5
+    has_two_flags, infos = len(result) == 5, result[-1]
     first = to_numpy(result[2]).ravel()
     second = to_numpy(result[3]).ravel() if has_two_flags else first
     output = Output(layer, len(first), result[0], result[1], {}, has_two_flags)
     for env in (np.logical_or(first, second) if has_two_flags else first).nonzero()[0].tolist():
-        info = _info_of(result[-1], env, len(first)) if batched else result[-1]
+        info = infos[env] if isinstance(infos, (list, tuple)) else _entry(infos, env, len(first)) if batched else infos
         cut = bool(second[env] if has_two_flags else info.get(TIME_LIMIT, False))
-        final = next((as_parts(info[key]) for key in FINAL_KEYS if info.get(key) is not None), None)
+        finals = [as_parts(info[key]) for key in FINAL_KEYS if info.get(key) is not None]
         report = info.get("episode") or (info.get("final_info") or {}).get("episode")
-        logged = report["r"] if isinstance(report, Mapping) and report.get("r") is not None else None
+        logged = report["r"] if isinstance(report, dict) and report.get("r") is not None else None
         logged = logged if logged is None or isinstance(logged, float) else float(to_numpy(logged).sum())
-        output.endings[env] = Ending(bool(first[env]) and (has_two_flags or not cut), cut, final, logged)
+        output.endings[env] = Ending(
+            bool(first[env]) and (has_two_flags or not cut), cut, finals[0] if finals else None, logged
+        )
         output.tells_apart |= TIME_LIMIT in info
     return output
 
@@ -59,12 +61,10 @@ def is_batch(result: Sequence[Any]) -> bool:
     return flags.ndim > 0 and (flags.size > 1 or all(part.ndim > 1 and len(part) == 1 for part in parts))
 
 
-def _info_of(infos: Any, env: int, size: int) -> Mapping[str, Any]:
-    def entry(held: Any) -> Any:
-        if isinstance(held, Mapping):
-            keys = (key for key in held if not str(key).startswith("_"))
-            return {key: entry(held[key]) for key in keys if f"_{key}" not in held or held[f"_{key}"][env]}
-        is_array = isinstance(held, list | tuple) or getattr(held, "ndim", 0) > 0
-        return held[env] if is_array and len(held) == size else None
-
-    return entry(infos) or {}
+def _entry(held: Any, env: int, size: int) -> Any:
+    """One env's part of a dict of arrays, which Gymnasium masks under keys with an underscore."""
+    if isinstance(held, Mapping):
+        keys = (key for key in held if not str(key).startswith("_") and (f"_{key}" not in held or held[f"_{key}"][env]))
+        return {key: _entry(held[key], env, size) for key in keys}
+    is_array = isinstance(held, list | tuple) or getattr(held, "ndim", 0) > 0
+    return held[env] if is_array and len(held) == size else None

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
 
@@ -32,7 +32,7 @@ class Listener(Protocol):
 
 
 class EnvRecorder:
-    """A hook on `step` slows each layer of every env, so while many envs run, only known plain envs have one."""
+    """A hook on `step` slows each layer of every env, so at times only known plain envs have one."""
 
     def __init__(self, listener: Listener) -> None:
         self._listener, self._hooks, self.gate = listener, Hooks(), Gate()
@@ -43,6 +43,7 @@ class EnvRecorder:
         self._stepping: Track | None = None  # while the calls inside its step are wanted
         self._inner: dict[int, list[Output]] = defaultdict(list)  # by depth
         self._depth = 0
+        self.undisturbed = False  # none of the user's code runs between the steps of a vector env
         self._hooks.on_family(gym.Env, "reset", self._reset, self.gate.is_open, and_later=True)
         self.expect_plain_envs()
         self.add_vector_family(gym.vector.VectorEnv)
@@ -109,7 +110,8 @@ class EnvRecorder:
     def _send(self, env: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
             if track := self._before(env, steps=True):
-                track.sent = _copy_of(args[0] if args else next(iter(kwargs.values()), None))
+                action = args[0] if args else next(iter(kwargs.values()), None)
+                track.sent = action.copy() if type(action) is np.ndarray else _as_array(action)
         except Exception as error:
             self._listener.crashed(error)
 
@@ -133,7 +135,7 @@ class EnvRecorder:
             self._stepping = track
         elif track.is_vector:
             self._stepping = track if track.inner_layers and not track.is_opaque else None
-            if self._any_plain_env is not None and len(track.cores) > MAX_FOLLOWED:
+            if self._any_plain_env is not None and (self.undisturbed or len(track.cores) > MAX_FOLLOWED):
                 self._any_plain_env.remove()
                 self._any_plain_env = None
         try:
@@ -141,11 +143,12 @@ class EnvRecorder:
             self._record(track, env, result)
         finally:
             self._stepping = track.sent = None
-            self._inner.clear()
+            if self._inner:
+                self._inner.clear()
         return result
 
     def _record(self, track: Track, env: Any, result: Any) -> None:
-        if not isinstance(result, tuple | list) or len(result) not in (4, 5) or isinstance(result[2], Mapping):
+        if not isinstance(result, (tuple, list)) or len(result) not in (4, 5) or isinstance(result[2], dict):
             return  # Several agents, or an API of its own.
         try:
             self.clock += 1
@@ -162,7 +165,7 @@ class EnvRecorder:
         finally:
             self._depth -= 1
         try:
-            if not isinstance(result[2], Mapping):
+            if not isinstance(result[2], dict):
                 batched = not isinstance(env, gym.Env) or is_batch(result)
                 self._inner[self._depth].append(read_output(env, result, batched))
         except Exception as error:
@@ -192,8 +195,6 @@ class EnvRecorder:
         return result
 
 
-def _copy_of(action: Any) -> Array:
-    if isinstance(action, np.ndarray):
-        return action.copy()
+def _as_array(action: Any) -> Array:
     parts = as_parts(dict(enumerate(action)) if isinstance(action, list) else action)
     return parts[""] if "" in parts else np.concatenate([part.ravel() for part in parts.values()] or [np.empty(0)])

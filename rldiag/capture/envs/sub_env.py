@@ -2,20 +2,21 @@
 
 from collections.abc import Iterator
 from numbers import Real
+from operator import is_not
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 
 from rldiag.capture.envs import generators
-from rldiag.capture.envs.layers import dtypes_of, monitors
+from rldiag.capture.envs.layers import dtypes_of, monitors, own
 from rldiag.capture.locations import line_defining
-from rldiag.evidence.arrays import as_parts, cast_like, same
+from rldiag.evidence.arrays import Parts, as_parts, cast_like, same
 from rldiag.evidence.episodes import Cast, Episode, WrapperChange
 from rldiag.evidence.steps import Ending
 
 # Reading an env's attributes and generators costs as much as many steps, so only these episodes are studied.
-FIRST_EPISODES, THEN_EVERY = 16, 32
+FIRST_EPISODES, OF_LATER_ENVS, THEN_EVERY = 16, 4, 64
 MAX_NUMBERS = 64  # of one attribute
 # A wrapper may have its own reason to terminate on a step that is also the last. It won't every time.
 LIMITS_TO_BE_SURE = 3
@@ -37,12 +38,14 @@ class SubEnv:
         self.layers, self.followed, self.resets = layers, followed, 0
         self._index, self._news, self._own_process, self._core = index, news, own_process, tapped - 1
         self._monitors = [layer for layer in layers if isinstance(layer, monitors())]
-        self._dtypes = dtypes_of(layers[0].observation_space) if casts else {}
-        self._narrow = any(like.dtype not in (np.float32, np.float64) for like in self._dtypes.values())
+        self._dtypes = dtypes_of(layers[0].observation_space) if casts and followed else {}
+        self.narrow = any(like.dtype not in (np.float32, np.float64) for like in self._dtypes.values())
         self._timed_out = [False] * tapped  # by layer, on its last step
-        self._episode: Episode | None = None  # ended, and not yet reset
+        self._first_episodes = 1 if not followed else FIRST_EPISODES if index < 2 else OF_LATER_ENVS
+        self._returns: tuple[float, ...] = ()  # of the episode that has ended
         self._from_its_start = self._studied = False
         self._return = self._since_report = self._magnitude = 0.0
+        self.last_observation: tuple[Any, Parts | None] | None = None  # of an episode: the very object, and a copy
         self._steps = self._limits = self._hidden_limits = 0
         self._first_states: dict[str, int] = {}
         self._drawn_at_reset: set[str] = set()
@@ -62,7 +65,7 @@ class SubEnv:
         self._timed_out[depth] = result[3] and not result[2]
         if depth == 0:
             self._steps += 1
-            if self._narrow or (self._dtypes and self._steps == 1):
+            if self.narrow or (self._dtypes and self._steps == 1):
                 self._cast(result[0])
             if result[2] or result[3]:
                 self._end(*result)
@@ -85,25 +88,36 @@ class SubEnv:
                 wrapper = self.layers[list(map(bool, self._timed_out)).index(True) - 1]
                 self._news.append(WrapperChange("merges flags", type(wrapper).__name__, line_defining(wrapper, "step")))
         # A monitor below a wrapper that ends an episode at each lost life reports the whole game.
-        returns = (self._return, self._since_report) if self._from_its_start else ()
-        self._episode = Episode(self._index, ending.timed_out, None, returns, self._magnitude, "")
+        self._returns = (self._return, self._since_report) if self._from_its_start else ()
+        self.last_observation = observation, ending.final
         self._news.append((self._index, ending))
         if "episode" in info:
             self._since_report = 0.0
 
     def around_reset(self) -> Iterator[None]:
-        """Advance this once before the outermost layer resets, and once after."""
-        episode, self._episode, was_studied = self._episode, None, self._studied
-        if was_studied and not self.followed:
-            episode = Episode(self._index, False, None, (), 0.0, "")
+        """Advance this once before the outermost layer resets, and once after. The last episode may not have ended."""
+        episode, was_studied = Episode(self._index, self._returns, self._magnitude), self._studied
         self.resets += 1
-        self._studied = self.resets <= (FIRST_EPISODES if self.followed else 1) or self.resets % THEN_EVERY == 0
-        held = self._generators() if was_studied or self._studied else {}
+        self._studied = self.resets <= self._first_episodes or self.resets % THEN_EVERY == 0
+        counts, self._return, self._returns = list(map(_count_of, self._monitors)), 0.0, ()
+        if was_studied or self._studied:
+            yield from self._study(episode, was_studied)
+        else:
+            yield
+        afresh = any(map(is_not, map(_count_of, self._monitors), counts))
+        episode.discarded, episode.game_goes_on = afresh and self.followed, bool(self._monitors) and not afresh
+        self._news.append(episode)
+        if afresh or not self._monitors:
+            # A wrapper's reset may take steps of its own, which a monitor below it counts.
+            self._since_report = self._return if afresh and own(self._monitors[-1], "rewards") else 0.0
+            self._magnitude, self._from_its_start = abs(self._return), True
+        self._return = 0.0
+
+    def _study(self, episode: Episode, was_studied: bool) -> Iterator[None]:
+        held = self._generators()
         states = {name: generators.fingerprint(generator) for name, generator in held.items()}
-        counts, self._return = list(map(_count_of, self._monitors)), 0.0
-        studies_numbers = self.followed and (was_studied or self._studied)
-        last_numbers = _numbers_of(self.layers) if studies_numbers else {}
-        if episode is not None and was_studied:
+        last = _numbers_of(self.layers) if self.followed and was_studied else {}
+        if was_studied:
             episode.draws, episode.location = self._draws(states), self.line_defining("reset")
         yield
         after = self._generators() if self._studied else {}
@@ -113,21 +127,11 @@ class SubEnv:
             for name, now in after.items()
             if (self._first_states[name] != states[name] if now is held.get(name) else not generators.is_as_seeded(now))
         }
-        numbers = _numbers_of(self.layers) if studies_numbers else {}
-        afresh = any(_count_of(monitor) is not count for monitor, count in zip(self._monitors, counts, strict=True))
-        if episode is not None and self.followed:
-            episode.discarded, episode.game_goes_on = afresh, bool(self._monitors) and not afresh
-            changed = (name for name, last in last_numbers.items() if numbers.get(name, last) != last)
-            moved = (
-                name for name in changed if self._first_numbers.get(name, last_numbers[name]) != last_numbers[name]
-            )
-            episode.wiped = {name: (last_numbers[name], numbers[name]) for name in moved} if was_studied else None
-        self._news.extend([episode] if episode else [])
-        if afresh or not self._monitors:
-            # A wrapper's reset may take steps of its own, which a monitor below it counts.
-            self._since_report = self._return if afresh and vars(self._monitors[-1]).get("rewards") else 0.0
-            self._magnitude, self._from_its_start = abs(self._return), True
-        self._first_numbers, self._return = numbers, 0.0
+        first, self._first_numbers = self._first_numbers, _numbers_of(self.layers) if self.followed else {}
+        if self.followed and was_studied:
+            moved = {name: number for name, number in last.items() if first.get(name, number) != number}
+            pairs = {name: (number, self._first_numbers.get(name, number)) for name, number in moved.items()}
+            episode.wiped = {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
     def _draws(self, states: dict[str, int]) -> str:
         """Others in this process draw from the global generators too."""
@@ -136,13 +140,16 @@ class SubEnv:
         return " ".join(str(self._first_states[name]) for name in sorted(drawn))
 
     def _generators(self) -> dict[str, Any]:
-        return {**generators.held_by(self.layers), **(generators.GLOBALS if self.followed else {})}
+        if self.followed:
+            return {**generators.held_by(self.layers), **generators.GLOBALS}
+        held = own(self.layers[-1], "_np_random")  # Gymnasium's own
+        return {} if held is None else {f"{len(self.layers) - 1}._np_random": held}
 
 
 def _count_of(monitor: Any) -> Any:
     """An object that the monitor replaces whenever it begins an episode afresh."""
-    held = vars(monitor)
-    return next((held[name] for name in ("rewards", "episode_start_time", "episode_start_times") if name in held), None)
+    held = own(monitor, "rewards")
+    return held if held is not None else own(monitor, "episode_start_time") or own(monitor, "episode_start_times")
 
 
 def _numbers_of(layers: list[Any]) -> dict[str, float]:

@@ -1,25 +1,28 @@
 """Hook the envs inside a vector env. Only a few are followed, so that the cost doesn't grow with their number."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 from rldiag.capture.envs.layers import is_transparent, layers_of, name_of
 from rldiag.capture.envs.sub_env import SubEnv
 from rldiag.capture.hooks import Hooks
+from rldiag.evidence.arrays import as_parts, identical
 
 MAX_FOLLOWED = 8  # besides the first env of each other stack of wrappers
+CLOSE_EPISODES = 16  # Their steps are hooked for these, and for good if a layer may change them.
 
 
 class SubEnvs:
     """Of the envs that aren't followed, it sees only the generators of the first episode."""
 
     def __init__(
-        self, envs: list[Any], first: int, own_process: bool, casts: bool, outer: bool = True, limit: int = MAX_FOLLOWED
+        self, envs: list[Any], first: int, own_process: bool, casts: bool, outer: bool = True, closely: bool = False
     ) -> None:
-        """Without `outer`, whoever steps the one env reports its outermost layer's calls."""
+        """Without `outer`, whoever steps the one env reports its outermost layer's calls. `closely` sees every step."""
         self.news: list[Any] = []  # (env, Ending) pairs, evidence and errors, in order
         self.sub_envs: list[SubEnv] = []
-        self._hooks = Hooks()
+        self._hooks, self._step_hooks, self._episodes_to_go = Hooks(), Hooks(), math.inf if closely else CLOSE_EPISODES
         # A layer is taken out while it is in a call, so that its call of super() isn't seen as another.
         self._stepping: dict[int, tuple[SubEnv, int]] = {}
         self._resetting: dict[int, SubEnv] = {}
@@ -27,14 +30,15 @@ class SubEnvs:
         for index, env in enumerate(envs, first):
             layers = layers_of(env)
             stack = tuple(map(type, layers))
-            followed = index < limit or (stack not in stacks and not own_process)
+            followed = closely or index < MAX_FOLLOWED or (stack not in stacks and not own_process)
             stacks.add(stack)
             tapped = layers[:1] if all(map(is_transparent, layers[:-1])) else layers
             sub_env = SubEnv(layers, len(tapped), index, self.news, followed, own_process, casts)
             self.sub_envs.append(sub_env)
+            self._episodes_to_go += math.inf if len(tapped) > 1 or sub_env.narrow else 0
             for depth in range(not outer, len(tapped) * followed):
                 self._stepping[id(layers[depth])] = sub_env, depth
-                self._hooks.on_class_of(layers[depth], "step", self._step, self._is_tapped)
+                self._step_hooks.on_class_of(layers[depth], "step", self._step, self._is_tapped)
             if outer:
                 self._resetting[id(env)] = sub_env
                 self._hooks.on_class_of(env, "reset", self._reset, self._is_outer)
@@ -64,7 +68,15 @@ class SubEnvs:
             if sub_env.followed or sub_env.resets < 2:
                 self._resetting[id(layer)] = sub_env
         self._safely(next, around, None)
+        if sub_env.last_observation is not None:
+            self._safely(self._count_down, sub_env)
         return result
+
+    def _count_down(self, sub_env: Any) -> None:
+        (final, copy), sub_env.last_observation = sub_env.last_observation, None
+        self._episodes_to_go += -1 if identical(as_parts(final), copy) else math.inf  # The env may reuse its array.
+        if not self._episodes_to_go:
+            self._step_hooks.remove()
 
     def _safely(self, function: Callable[..., Any], *args: Any) -> None:
         try:
@@ -83,3 +95,4 @@ class SubEnvs:
 
     def close(self) -> None:
         self._hooks.remove()
+        self._step_hooks.remove()

@@ -39,9 +39,11 @@ class Track:
         self.sub_envs: Beside | None = None
         self.news: list[Any] = []  # evidence from inside the env, for whoever follows it to take
         self.layers = VectorLayers(self.news, self.is_opaque, type(base).__name__)
-        self._logged: dict[int, float | None] = {}  # by env, of its last episode
+        self._ended: dict[int, tuple[bool, float | None]] = {}  # by env, until its reset: timed out, logged return
         self._heard: set[int] = set()  # the envs in workers that have been asked for news
         self._unheard: set[int] = set()  # those that will have more after their reset
+        self._local_news: list[Any] = []
+        self._is_calm = False
         self.use_through(env)
 
     def use_through(self, env: Any) -> None:
@@ -51,12 +53,17 @@ class Track:
         """Look inside the env from now on."""
         casts = self.is_vector and not isinstance(layers_of(env)[-1], sb3("vec_env.SubprocVecEnv"))
         self.sub_envs = Beside(env, partial(SubEnvs, casts=casts, outer=self.is_vector))
+        self._local_news = self.sub_envs.local.news if self.sub_envs.local else []
         self.name = next(iter(self.sub_envs.call("name", indices=[0])), self.name)
 
     def unfollow(self) -> None:
         sub_envs, self.sub_envs = self.sub_envs, None
         if sub_envs is not None:
             sub_envs.close()
+
+    def goes_on_from(self, shown: Parts, first: Array) -> None:
+        """Take a learner's word for where the env is."""
+        self.shown, self.autoreset.first, self._is_calm = shown, first, False
 
     def plain_sub_env(self, env: Any) -> Any:
         """The `SubEnv` of a followed plain env, which must be told of the outermost calls."""
@@ -69,10 +76,20 @@ class Track:
         size = len(next(iter(self.shown.values()), ()))
         self.began |= dict.fromkeys(range(size) if mask is None else np.flatnonzero(mask).tolist(), calls)
         self.autoreset.was_reset(mask)
+        self._is_calm = False
         self._listen({}, None)
 
     def stepped(self, clock: int, calls: int, env: Any, result: Sequence[Any], inner: list[Output]) -> Step:
         """`inner` has what each vector layer below `env` returned, the outermost first."""
+        shown = result[0]
+        if self._is_calm and not inner and type(shown) is np.ndarray and not any(result[2].tolist()):
+            # The short way, for nearly every step of an SB3 VecEnv: nothing began, and nothing ended.
+            nowhere, parts, reused = self.autoreset.nowhere, {"": shown.copy()}, shown is self.returned
+            step = Step(clock, self.shown, self.sent, parts, result[1].copy(), {}, nowhere, nowhere, reused)  # type: ignore[arg-type]
+            self.shown, self.returned, self.began_before = parts, shown, {}
+            if self._local_news:
+                self._listen({}, None)
+            return step
         if self.batched is None:
             self.batched = is_batch(result)
             if self.batched:
@@ -90,12 +107,12 @@ class Track:
         first, only_reset = self.autoreset.stepped(rewards, endings, observations, self.batched)
         self.began_before = {place: self.began.get(place) for place in endings} if endings else {}
         for place, ending in endings.items():
-            self.began[place], self._logged[place] = calls, ending.logged
-        if self.sub_envs is not None:
-            self._listen(endings, base)
-        reused = result[0] is self.returned or _shares_memory(result[0], self.returned)
+            self.began[place], self._ended[place] = calls, (ending.timed_out, ending.logged)
+        self._listen(endings, base)
+        reused = shown is self.returned or _shares_memory(shown, self.returned)
         step = Step(clock, self.shown, actions, observations, rewards, endings, first, only_reset, reused)
         self.shown, self.returned = observations, result[0]
+        self._is_calm = len(result) == 4 and bool(self.cores or self.has_workers) and self.is_vector and not endings
         return step
 
     def _listen(self, endings: dict[int, Ending], base: Output | None) -> None:
@@ -110,14 +127,17 @@ class Track:
             asked, self._unheard = ended | self._unheard, set() if self.autoreset.in_step else ended
             answers = self.sub_envs.call("take_news", indices=sorted(asked)) if asked else []
             news = [item for answer in answers for item in answer]
+        # Of several resets since an env was last heard from, only the latest can have followed its ending.
+        latest = {item.env: item for item in news if isinstance(item, Episode)} if news else {}
         for item in news:
             if isinstance(item, tuple):
                 self._correct(endings, base, *item)
             elif isinstance(item, WrapperChange):
                 self.layers.changes[item] = None
-            else:
-                if isinstance(item, Episode):
-                    item.logged = self._logged.get(item.env) if item.returns or item.discarded else None
+            elif not isinstance(item, Episode):
+                self.news.append(item)
+            elif item.env in self._ended and item is latest[item.env]:
+                item.timed_out, item.logged = self._ended.pop(item.env)
                 self.news.append(item)
 
     def _correct(self, endings: dict[int, Ending], base: Output | None, env: int, inner: Ending) -> None:

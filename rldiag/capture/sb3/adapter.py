@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
-from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
 from stable_baselines3.common.logger import Logger
 from stable_baselines3.common.vec_env import VecEnv
 
@@ -38,11 +38,13 @@ class Adapter:
         on = partial(self._hooks.on_family, and_later=True)
         for method in ("learn", "collect_rollouts", "train"):
             on(BaseAlgorithm, method, partial(self.run, method), self._is_ours)
-        on(BaseAlgorithm, "predict", self._adopt, self._is_new)
+        if loop is not None:
+            on(BaseAlgorithm, "predict", self._adopt, self._is_new)
         for event in CALLBACK_EVENTS:
             on(BaseCallback, event, partial(self._callback, event), self._is_running_models)
-        for method in ("record", "record_mean", "dump"):
-            on(Logger, method, partial(self._log, method), self._tap_of_logger)
+        on(Logger, "dump", partial(self._log, "dump"), self._tap_of_logger)
+        for method in ("record", "record_mean"):
+            on(Logger, method, partial(self._log, method), self._is_followed_record)
         if model is not None:
             self.tap_of(model)
 
@@ -84,20 +86,27 @@ class Adapter:
         if self._loop is not None:
             self._loop.step_aside()
         tap.begin()
+        self._recorder.undisturbed = True
         try:
             return tap.call(name, method, args, kwargs)
         finally:
             tap.end()
-            self.running = outer
+            self.running, self._recorder.undisturbed = outer, False
             self._recorder.expect_plain_envs()
 
-    def _is_running_models(self, callback: BaseCallback) -> bool:
-        tap = self.running
+    def _is_running_models(self, callback: Any) -> bool:
+        if type(callback) is ConvertCallback and callback.callback is None:  # SB3's stand-in for no callback
+            return False
+        tap, self._recorder.undisturbed = self.running, False
         return tap is not None and not (tap.callbacks and tap.callbacks[-1] is callback)
 
     def _callback(self, event: str, callback: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         assert self.running is not None
         return self.running.run_callback(event, callback, method, args, kwargs)
+
+    def _is_followed_record(self, logger: Logger) -> Any:
+        tap = self.running
+        return (tap is None or tap.callbacks or tap.logger.own_records_to_go > 0) and self._tap_of_logger(logger)
 
     def _tap_of_logger(self, logger: Logger) -> Any:
         if self._logging.busy:
@@ -131,7 +140,9 @@ class Adapter:
 
     def before_use(self, track: Track, env: Any, steps: bool) -> bool:
         self._trains = self.running is not None and self.running.trains_on(track, steps)
-        for tap in self._taps.values() if steps and not self._trains else ():
+        if self._trains or not steps:
+            return True
+        for tap in self._taps.values():
             tap.before_other_step(track, env)
         return bool(self._all)
 

@@ -12,11 +12,11 @@ from rldiag.capture.sb3 import critic
 from rldiag.capture.sb3.rollouts import Row, by_row, stored_array
 from rldiag.capture.sb3.rows import Unreadable
 from rldiag.capture.torch.modules import eager, untouched
-from rldiag.evidence.arrays import Array, Parts, rows_differ, to_numpy
+from rldiag.evidence.arrays import Array, Parts, rows_differ, size_in_bytes, to_numpy
 from rldiag.evidence.rollout import ACROSS_BATCHES, WITHIN_A_BATCH, LogProbs, differ
 
 FIRST_ROLLOUTS, THEN_EVERY = 4, 16
-MAX_CELLS = 256
+MIN_CELLS, MAX_CELLS, MAX_BYTES = 16, 256, 2**18
 MAX_CALLS = 4  # for a policy that takes masks or a state, which is asked a row at a time
 
 
@@ -44,7 +44,8 @@ def probe(model: Any, rows: list[Row], index: int) -> LogProbs | None:
         return None
     one_by_one = bool(asked[0].args or asked[0].kwargs)
     order = np.argsort(~changed.any(axis=1), kind="stable")
-    chosen = np.sort(order[: MAX_CALLS if one_by_one else max(1, MAX_CELLS // shape[1])])
+    cells = min(max(MAX_BYTES * stored.size // size_in_bytes(observations), MIN_CELLS), MAX_CELLS)
+    chosen = np.sort(order[: MAX_CALLS if one_by_one else max(1, cells // shape[1])])
     answers = [
         _ask(model, rows, observations, actions, group) for group in (chosen[:, None] if one_by_one else [chosen])
     ]

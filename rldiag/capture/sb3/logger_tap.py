@@ -14,6 +14,7 @@ from rldiag.evidence.feed import Feed
 from rldiag.evidence.logged import EvaluationLog, LoggedValue, Readings
 
 MAX_EVALUATION_VALUES = 10_000
+MAX_OWN_RECORDS = 1024  # An algorithm may record on every step, and its own keys are worth a note at most.
 
 
 class Context(Protocol):
@@ -34,7 +35,7 @@ class LoggerTap:
         self._logger: Logger | None = None
         self._pending: dict[str, list[LoggedValue]] = {}  # several only where record_mean averages them
         self._everyday_keys: set[str] = set()  # recorded outside evaluations too, so no evaluation's result
-        self._log = EvaluationLog()
+        self._log, self.own_records_to_go = EvaluationLog(), MAX_OWN_RECORDS
 
     def called(self, method: str, logger: Logger, args: Any, kwargs: Any) -> None:
         if logger is not self._logger:
@@ -64,9 +65,7 @@ class LoggerTap:
         if number is None:
             return
         by_algorithm, step = self._context.algorithm_is_running, self._model.num_timesteps
-        if by_algorithm and key in self._algorithms_keys:  # The short way, for what is recorded on every step.
-            self._pending[key] = [LoggedValue(key, number, step, True, None)]
-            return
+        self.own_records_to_go -= by_algorithm
         evaluation = self._context.evaluation_to_report
         if by_algorithm:
             self._algorithms_keys.add(key)
@@ -76,7 +75,7 @@ class LoggerTap:
         elif key in self._everyday_keys:
             evaluation = None
         value = LoggedValue(key, number, step, by_algorithm, evaluation, users=users and not averaged)
-        value.location = running_line()
+        value.location = None if by_algorithm else running_line()
         if users:
             self._reads.recorded(value)
         earlier = self._pending.pop(key, [])

@@ -51,14 +51,14 @@ class MetricReads:
         self._reads: dict[int, deque[Read]] = defaultdict(lambda: deque(maxlen=REMEMBERED_READS))
         self._suspects: dict[tuple[str, bool], Suspect] = defaultdict(Suspect)
         self._pending: dict[str, tuple[Reading | None, set[str]]] = {}
-        self._step: Step | None = None  # the last one, if it ended an episode
+        self.step: Step | None = None  # the last one, if it ended an episode
         self._infos: list[dict[str, Any]] = []
         self._endings = 0
         self._episodes: dict[int, Episode] = {}
         self._looked = self.wants_to_look = False
 
     def stepped(self, step: Step, episodes: dict[int, Episode], infos: Sequence[dict[str, Any]]) -> None:
-        self._step, self.wants_to_look = step if episodes else None, False
+        self.step, self.wants_to_look = step if episodes else None, False
         if episodes:
             if not self._endings:
                 self._feed.add(self._readings)
@@ -96,7 +96,7 @@ class MetricReads:
         return env_method(*args, **kwargs)
 
     def _read(self, env: int, attribute: str | None) -> None:
-        if self._step is not None and env in self._episodes and self._callbacks:
+        if self.step is not None and env in self._episodes and self._callbacks:
             self._reads[id(self._callbacks[-1])].extend(
                 (f"the env's {name}", *values)
                 for name, values in (self._episodes[env].wiped or {}).items()
@@ -110,7 +110,7 @@ class MetricReads:
         suspects = [self._suspects[value.key, written] for written in (False, True)]
         if not self._looked or all(suspect.cleared for suspect in suspects):
             return
-        self._readings.chances += self._step is not None
+        self._readings.chances += self.step is not None
         holders = {
             key
             for info in self._infos
@@ -140,9 +140,9 @@ class MetricReads:
 
     def _observed(self) -> Iterator[Read]:
         """Reading the new observation can't be seen, so only a number that says something counts."""
-        for env, ending in self._step.endings.items() if self._step else ():
+        for env, ending in self.step.endings.items() if self.step else ():
             for key, part in (ending.final or {}).items():
-                first = self._step.observations[key][env] if self._step else part
+                first = self.step.observations[key][env] if self.step else part
                 for place in range(part.size if part.size <= MAX_NUMBERS else 0):
                     if abs(after := float(first.flat[place])) > 100 or after % 1:
                         yield f"the returned observation's {key or 'entry'}[{place}]", float(part.flat[place]), after

@@ -169,7 +169,7 @@ class ModelTap:
 
     def trains_on(self, track: Track, steps: bool) -> bool:
         """Before a call on any env, while the model learns."""
-        if not (steps and self.collects and self.training):
+        if not steps or self.callbacks or self._collecting is False or self.training is None:
             return False
         if self.training.track is not track:
             model: Any = self.model()
@@ -185,7 +185,8 @@ class ModelTap:
         assert self.training is not None
         self._predicted, self._predicted_at = False, -1
         episodes = self.training.trained(step)
-        self._reads.stepped(step, episodes, infos)
+        if episodes or self._reads.step is not None:
+            self._reads.stepped(step, episodes, infos)
         if self._buffer:
             self._buffer.stepped(step, self.training.track)
         if self._rollouts and self._rollouts.was_masked is not None and not self.conditions.trains_masked:

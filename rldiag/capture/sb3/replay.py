@@ -144,7 +144,7 @@ class ReplayTap:
             return
         steps, self._steps, size = self._steps, [], self._buffer.buffer_size
         if added == len(steps) > 1:
-            self._rows += [Row([step], (self._index + place) % size, 1) for place, step in enumerate(steps)]
+            self._rows.extend(_one_each(steps, self._index, size))
         else:
             self._rows.append(Row(steps, self._index, added))
         self._added += added
@@ -277,11 +277,23 @@ class ReplayTap:
         )
 
 
+def _one_each(steps: list[Step], first_index: int, size: int) -> list[Row]:
+    """For steps that were stored together, as at the end of an episode."""
+    return [Row([step], (first_index + place) % size, 1) for place, step in enumerate(steps)]
+
+
 def _of_envs(step: Step, envs: range) -> Step:
     """A copy, so that the other envs' observations can go."""
     endings = {env - envs.start: ending for env, ending in step.endings.items() if env in envs}
-    observations = {"acted_on": pick(step.acted_on, envs), "observations": pick(step.observations, envs)}
-    return replace(step, actions=step.actions[envs], rewards=step.rewards[envs], endings=endings, **observations)  # type: ignore[arg-type]
+    part = slice(envs.start, envs.stop)
+    acted_on, returned = (as_parts(pick(parts, part)) for parts in (step.acted_on, step.observations))
+    actions, rewards, first, only_reset = (
+        step.actions[part],
+        step.rewards[part],
+        step.first[part],
+        step.only_reset[part],
+    )
+    return Step(step.clock, acted_on, actions, returned, rewards, endings, first, only_reset, step.reused)
 
 
 def _mismatches(steps: Transitions) -> tuple[int, int]:

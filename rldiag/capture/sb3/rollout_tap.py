@@ -93,9 +93,11 @@ class RolloutTap:
             size = size_in_bytes(step.observations) * self._model.n_steps
             self._thinning = int(size // (self._feed.budget_bytes * OBSERVATIONS_SHARE))
         if self._thinning:
-            acted_on, returned = (
-                rollouts.thinned(parts, self._thinning, 1) for parts in (step.acted_on, step.observations)
+            follows_on = self._rows and step.acted_on is self._shown
+            acted_on = (
+                self._rows[-1].step.observations if follows_on else rollouts.thinned(step.acted_on, self._thinning, 1)
             )
+            returned = rollouts.thinned(step.observations, self._thinning, 1)
             endings = {env: replace(ending, final=None) for env, ending in step.endings.items()}
             row.step = replace(step, acted_on=acted_on, observations=returned, endings=endings)
         self._rows.append(row)

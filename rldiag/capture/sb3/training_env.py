@@ -68,8 +68,7 @@ class TrainingEnv:
         if not used and track.returned is not None and same(track.shown, believed):
             return False
         # Judge what follows by what the learner believes, so that one cause gives one finding.
-        track.shown = believed
-        track.autoreset.begins(np.array(model._last_episode_starts, dtype=bool))
+        track.goes_on_from(believed, np.array(model._last_episode_starts, dtype=bool))
         return True
 
     def trained(self, step: Step) -> dict[int, Episode]:

@@ -136,7 +136,9 @@ class AdvantageCheck:
             self._exhibits.append(rollout)
         self._ledger.skip(FAULTS, UNJUDGED)
         self._ledger.examined(UNEXPLAINED_MISMATCH, cells.size)
-        self._ledger.found(UNEXPLAINED_MISMATCH, Sighting(summary, int(cells.sum()), details, evidence))
+        self._ledger.found(
+            UNEXPLAINED_MISMATCH, Sighting(summary, int(cells.sum()), details, evidence, (), rollout.location)
+        )
 
 
 def _count(cells: Array, family: Family, mistake: Mistake, rollout: Rollout) -> int:

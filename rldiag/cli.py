@@ -26,6 +26,8 @@ html_option = click.option(
 
 
 class BadInput(click.ClickException):
+    """Ends a command with one sentence, and the status of unreadable input."""
+
     exit_code = BAD_INPUT
 
 
@@ -156,8 +158,8 @@ def export(path: Path, csv_file: Path | None, folder: Path | None) -> None:
             raise BadInput(f"{target} exists already; name a new one, so that nothing is overwritten.")
     with plain_errors():
         run = api.read_logs(path)
-    for one in run.damage.itertuples():
-        click.echo(f"Left out {one.file}, {one.place}: {one.problem}.", err=True)
+    for damaged in run.damage.itertuples():
+        click.echo(f"Left out {damaged.file}, {damaged.place}: {damaged.problem}.", err=True)
     for note in run.notes:
         click.echo(f"{note}.", err=True)
     if run.episodes.empty:

@@ -58,14 +58,14 @@ RIGHT = Recipe()
 
 @dataclass
 class Terms:
-    """A[t] = reward + gamma * (folded + bootstraps * successor) - value + gamma * lambda * carries * A[t+1].
+    """A[t] = reward + gamma * (folded + bootstraps * next_value) - value + gamma * lambda * carries * A[t+1].
 
     NaN marks a term that would come from outside the rollout.
     """
 
     reward: Array
     folded: Array
-    successor: Array
+    next_value: Array
     bootstraps: Array
     carries: Array
     carried_extra: Array  # added to A[t + 1]
@@ -73,7 +73,7 @@ class Terms:
 
     @property
     def bootstrap(self) -> Array:
-        return self.folded + np.where(self.bootstraps, self.successor, 0.0)
+        return self.folded + np.where(self.bootstraps, self.next_value, 0.0)
 
 
 def shifted(array: Array, shift: int, fill: Any) -> Array:
@@ -94,18 +94,18 @@ def terms(rollout: Rollout, recipe: Recipe = RIGHT) -> Terms:
     if recipe.bootstraps_reset:
         final_values = np.where(rollout.ended, rollout.next_row_values, final_values)
     if recipe.folds:
-        folded, successor, stops = np.where(owed, final_values, 0.0), rollout.next_row_values, rollout.ended
+        folded, next_value, stops = np.where(owed, final_values, 0.0), rollout.next_row_values, rollout.ended
     else:
-        folded, successor, stops = np.zeros_like(final_values), final_values, rollout.ended & ~owed
+        folded, next_value, stops = np.zeros_like(final_values), final_values, rollout.ended & ~owed
 
     read_stops = _as_read(stops, rollout, recipe.mask_ignores, recipe.mask_shift)
     read_ends = _as_read(rollout.ended, rollout, recipe.trace_ignores, recipe.trace_shift)
-    read_successor = (rollout.next_row_values if recipe.reads_next_row else successor).copy()
+    read_next_value = (rollout.next_row_values if recipe.reads_next_row else next_value).copy()
     bootstraps = ~read_stops
     if recipe.last_flag_right:
-        bootstraps[-1], read_successor[-1] = ~stops[-1], successor[-1]
+        bootstraps[-1], read_next_value[-1] = ~stops[-1], next_value[-1]
     if recipe.stale_last_value:
-        read_successor[-1] = rollout.values[-1]
+        read_next_value[-1] = rollout.values[-1]
 
     unknown_flag_row = None
     if recipe.mask_shift < 0 or recipe.trace_shift < 0:
@@ -116,8 +116,8 @@ def terms(rollout: Rollout, recipe: Recipe = RIGHT) -> Terms:
     reward, folded = _as_stored(rollout, recipe, folded)
     extra = np.zeros_like(folded)
     if recipe.carries_returns:
-        extra[:-1] = rollout.values[1:] - read_successor[:-1]
-    return Terms(reward, folded, read_successor, bootstraps, ~read_ends, extra, unknown_flag_row)
+        extra[:-1] = rollout.values[1:] - read_next_value[:-1]
+    return Terms(reward, folded, read_next_value, bootstraps, ~read_ends, extra, unknown_flag_row)
 
 
 def _owed_a_bootstrap(rollout: Rollout, recipe: Recipe) -> Array:

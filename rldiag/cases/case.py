@@ -12,6 +12,8 @@ Learner = Callable[[bool], partial[Any]]  # takes `broken`, and gives an algorit
 
 @dataclass(frozen=True)
 class Case:
+    """A broken run, its fixed twin, and what each must be told."""
+
     name: str
     codes: frozenset[str]  # exactly what the broken run must be told; the fixed run must pass these checks
     record: Callable[[bool], Recording]  # takes `broken`

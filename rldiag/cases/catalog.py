@@ -2,4 +2,6 @@
 
 from rldiag.cases import advantages, conditions, evaluation, loops, metrics, replay, stock
 
-CASES = [one for family in (advantages, replay, stock, metrics, evaluation, conditions, loops) for one in family.CASES]
+CASES = [
+    case for family in (advantages, replay, stock, metrics, evaluation, conditions, loops) for case in family.CASES
+]

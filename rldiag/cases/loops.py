@@ -39,9 +39,9 @@ def _fit_values(mistake: str) -> None:
             after, reward, terminated, truncated, _ = envs.step(np.full(2, step % 2))
             rows.append((now, reward, terminated, terminated | truncated, idle))
             now, idle = after, terminated | truncated
-        seen, paid, final, ended, only_reset = map(_floats, zip(*rows, strict=True))  # each (T, N, ...)
+        seen, rewards, final, ended, only_reset = map(_floats, zip(*rows, strict=True))  # each (T, N, ...)
         values = critic(torch.cat([seen, _floats([now])])).squeeze(-1).detach()  # (T + 1, N)
-        gains = paid + GAMMA * values[1:] * (1 - (ended if mistake == "one flag" else final)) - values[:-1]
+        gains = rewards + GAMMA * values[1:] * (1 - (ended if mistake == "one flag" else final)) - values[:-1]
         for row in reversed(range(len(rows) - 1)):
             gains[row] += GAMMA * LAMBDA * gains[row + 1] * (1 - (final if mistake == "no cut" else ended)[row])
         errors = (critic(seen).squeeze(-1) - gains - values[:-1]).square()
@@ -62,8 +62,8 @@ def _fit_q(mistake: str) -> None:
         now = following
         if len(memory) >= 16:
             batch = [memory[place] for place in choices.integers(len(memory), size=8)]
-            seen, taken, paid, reached, finals = map(_floats, zip(*batch, strict=True))  # each (8, ...)
-            targets = paid + GAMMA * (1 - finals) * q(reached).detach().amax(1)
+            seen, taken, rewards, reached, finals = map(_floats, zip(*batch, strict=True))  # each (8, ...)
+            targets = rewards + GAMMA * (1 - finals) * q(reached).detach().amax(1)
             _descend(optimiser, (q(seen)[range(8), taken.long()] - targets).square().mean())
 
 

@@ -37,11 +37,15 @@ class OneArray(gym.ObservationWrapper):
 
 
 class Reseeded(gym.Wrapper):
+    """Gives every reset the same seed."""
+
     def reset(self, **options: Any) -> Any:
         return self.env.reset(seed=42)
 
 
 class Dropout(FlattenExtractor):
+    """Puts dropout in front of a policy."""
+
     def __init__(self, space: spaces.Space, rate: float) -> None:
         super().__init__(space)
         self.dropout = torch.nn.Dropout(rate)

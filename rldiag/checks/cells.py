@@ -31,7 +31,7 @@ class Cells:
         """`cells` is (T, N), and the others (T, N, ...)."""
         if not cells.any() or self.ledger.count_if_well_known(fault, int(cells.sum())):
             return
-        truth, stored = ({"": one} if isinstance(one, np.ndarray) else one for one in (truth, stored))
+        truth, stored = ({"": held} if isinstance(held, np.ndarray) else held for held in (truth, stored))
         places = [tuple(place) for place in np.argwhere(cells)[:ENOUGH_ROWS].tolist()]
         evidence = pd.DataFrame(places, columns=["row", "env"]).assign(
             **{self.kind: self.index},

@@ -9,9 +9,6 @@ from rldiag.evidence.arrays import Array
 from rldiag.evidence.logged import Fate, LoggedEvaluation
 from rldiag.evidence.run import Run
 
-# The callback that writes evaluations.npz records each row's mean under this key.
-MEAN_KEY = "eval/mean_reward"
-
 
 def traced(run: Run) -> tuple[list[LoggedEvaluation], str]:
     """The evaluations whose fate the files show, and why there would be none."""
@@ -27,7 +24,11 @@ def traced(run: Run) -> tuple[list[LoggedEvaluation], str]:
         # In a folder of runs, only the nearest curves can be these evaluations', and none with their own.
         nearest = [other for other in curves if shared[other] == max(shared.values())]
         owners = {
-            other: max((one for one in evaluated if run._folders[other][: len(one)] == one), key=len, default=folder)
+            other: max(
+                (parent for parent in evaluated if run._folders[other][: len(parent)] == parent),
+                key=len,
+                default=folder,
+            )
             for other in nearest
         }
         options = [
@@ -37,7 +38,9 @@ def traced(run: Run) -> tuple[list[LoggedEvaluation], str]:
             for option in _options(str(name), means, curves[other], beside=run._folders[other] == folder)
         ]
         if options:
-            other, best = max(options, key=lambda one: (_on_time(one[1]), sum(e.fate == "written" for e in one[1])))
+            other, best = max(
+                options, key=lambda option: (_on_time(option[1]), sum(e.fate == "written" for e in option[1]))
+            )
             damaged = run.damage.file.isin(run._sources[other]).any()
             found += _judged(best, curves[other].step.min(), damaged)
     reason = (
@@ -48,8 +51,8 @@ def traced(run: Run) -> tuple[list[LoggedEvaluation], str]:
     return found, reason
 
 
-def _shared_depth(one: tuple[str, ...], other: tuple[str, ...]) -> int:
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))))
+def _shared_depth(folder: tuple[str, ...], other: tuple[str, ...]) -> int:
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(folder, other, strict=False))))
 
 
 def _size(rewards: pd.Series) -> float:
@@ -57,25 +60,26 @@ def _size(rewards: pd.Series) -> float:
 
 
 def _on_time(evaluations: list[LoggedEvaluation]) -> int:
-    return sum(one.written_step == one.step for one in evaluations)
+    return sum(evaluation.written_step == evaluation.step for evaluation in evaluations)
 
 
 def _options(run: str, means: pd.DataFrame, scalars: pd.DataFrame, beside: bool) -> list[list[LoggedEvaluation]]:
     """One account for each curve that these evaluations could have been written to."""
-    keyed = scalars[scalars.tag == MEAN_KEY]
-    # Under another key, it takes varied values to show that a curve is the evaluations'.
     alike = scalars.tag[scalars.value.astype(np.float32).isin(means["mean"].astype(np.float32))].unique()
     options = []
-    for tag, curve in (keyed if len(keyed) else scalars[scalars.tag.isin(alike)]).groupby("tag", sort=False):
+    for tag, curve in scalars[scalars.tag.isin(alike)].groupby("tag", sort=False):
         points = _points(means, curve)
         written = means["mean"][points >= 0]
+        account = _account(run, str(tag), means, [curve.step.iloc[at] if at >= 0 else None for at in points])
         in_range = curve.step.fillna(means.step.min()).between(means.step.min(), means.step.max()).sum()
-        if 2 * len(written) >= max(1, in_range if len(keyed) else len(curve)) and (len(keyed) or written.nunique() > 1):
-            options.append(_account(run, str(tag), means, [curve.step.iloc[at] if at >= 0 else None for at in points]))
-    # SB3's logger wrote here, up to these steps, and not one evaluation is in it.
-    by_sb3 = beside and keyed.empty and scalars.tag.str.startswith("time/").any()
-    if by_sb3 and not options and not len(alike) and means.step.max() <= 2 * scalars.step.fillna(0).max():
-        options.append(_account(run, MEAN_KEY, means, [None] * len(means)))
+        # Varied values show that a curve is the evaluations'. One value does if every point is an evaluation's.
+        is_theirs = written.nunique() > 1 or _on_time(account) == in_range > 0 or len(written) == len(curve) > 1
+        if 2 * len(written) >= max(1, in_range) and is_theirs:
+            options.append(account)
+    # A logger wrote here, up to these steps, and has neither their values nor a curve of its own at their steps.
+    at_their_steps = scalars.groupby("tag").step.agg(lambda steps: steps.isin(means.step).all()).any()
+    if beside and not (len(alike) or at_their_steps) and means.step.max() <= 2 * scalars.step.fillna(0).max():
+        options.append(_account(run, "the mean reward", means, [None] * len(means)))
     return options
 
 
@@ -113,10 +117,10 @@ def _account(run: str, key: str, means: pd.DataFrame, written: list) -> list[Log
 
 def _judged(account: list[LoggedEvaluation], first_step: int, damaged: bool) -> list[LoggedEvaluation]:
     """Leave out the evaluations that the file lost, and not the logger."""
-    if any(one.written_step not in (None, one.step) for one in account):
+    if any(evaluation.written_step not in (None, evaluation.step) for evaluation in account):
         return account
     if damaged:
-        return [one for one in account if one.fate == "written"]
+        return [evaluation for evaluation in account if evaluation.fate == "written"]
     # A resumed run replaces progress.csv, which then starts after the first evaluations.
-    covered = [one for one in account if pd.isna(first_step) or one.step >= first_step]
-    return covered if covered and all(one.fate == "written" for one in covered) else account
+    covered = [evaluation for evaluation in account if pd.isna(first_step) or evaluation.step >= first_step]
+    return covered if covered and all(evaluation.fate == "written" for evaluation in covered) else account

@@ -25,7 +25,7 @@ EVAL_NOT_LOGGED = Fault(
     "eval-not-logged",
     "warning",
     "evaluations",
-    harm="Results are missing from the curve, and the last, often the best, is the likeliest to go.",
+    harm="Results are missing from the curve, and the last, often the best, is the first to go.",
     fix=_DUMP,
     unless="",
     notebook="02_eval_step_drift",
@@ -39,9 +39,9 @@ def examine_log(logs: Sequence[EvaluationLog], ledger: Ledger) -> None:
 
 
 def examine(evaluations: Sequence[LoggedEvaluation], ledger: Ledger) -> None:
-    written = [one for one in evaluations if one.written_step is not None]
-    lost = [one for one in evaluations if one.fate != "written"]
-    moved = [one for one in written if one.written_step != one.step]
+    written = [evaluation for evaluation in evaluations if evaluation.written_step is not None]
+    lost = [evaluation for evaluation in evaluations if evaluation.fate != "written"]
+    moved = [evaluation for evaluation in written if evaluation.written_step != evaluation.step]
     if not evaluations:
         return
     ledger.examined(EVAL_STEP_DRIFT, len(written))
@@ -70,9 +70,9 @@ def _moved(moved: list[LoggedEvaluation]) -> Sighting:
 
 def _lost(lost: list[LoggedEvaluation]) -> Sighting:
     first = lost[0]
-    overwritten = sum(one.fate == "overwritten" for one in lost)
+    overwritten = sum(evaluation.fate == "overwritten" for evaluation in lost)
     fates = [f"{overwritten:,} overwritten by a later evaluation"] if overwritten else []
-    if unwritten := [one for one in lost if one.fate == "never written"]:
+    if unwritten := [evaluation for evaluation in lost if evaluation.fate == "never written"]:
         last = unwritten[-1]
         fates.append(f"{len(unwritten):,} never written, the last being {brief(last.value)} at step {last.step:,}")
     details = {
@@ -82,8 +82,9 @@ def _lost(lost: list[LoggedEvaluation]) -> Sighting:
     return Sighting("the result never reaches the log", len(lost), details, _table(lost), location=first.location)
 
 
-def _place(one: LoggedEvaluation) -> str:
-    return f"step {one.step:,}{f' of {one.run}' if one.run else ''}, where {one.key} was {brief(one.value)}"
+def _place(evaluation: LoggedEvaluation) -> str:
+    run = f" of {evaluation.run}" if evaluation.run else ""
+    return f"step {evaluation.step:,}{run}, where {evaluation.key} was {brief(evaluation.value)}"
 
 
 def _table(evaluations: list[LoggedEvaluation]) -> pd.DataFrame:

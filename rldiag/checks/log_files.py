@@ -42,7 +42,9 @@ def examine_damage(run: Run, ledger: Ledger) -> None:
     damage = run.damage
     ledger.examined(LOG_DAMAGED, run.files.records.sum() + len(damage))
     if len(damage):
-        places = [f"{one.file}, {one.place}: {one.problem}" for one in damage.head(PLACES_SHOWN).itertuples()]
+        places = [
+            f"{damaged.file}, {damaged.place}: {damaged.problem}" for damaged in damage.head(PLACES_SHOWN).itertuples()
+        ]
         details = {"first at": places[0], **({"then": "; ".join(places[1:])} if places[1:] else {})}
         details["effect"] = f"only these are left out, from {counted(damage.file.nunique(), 'files')}"
         ledger.found(LOG_DAMAGED, Sighting("the log can't be read", len(damage), details, damage))

@@ -48,15 +48,15 @@ MIN_READINGS = 2
 @check("logging", LoggedValue, {METRIC_OVERWRITTEN: NOT_YOURS, METRIC_STEP_DRIFT: ""}, takes="batches")
 def examine(values: Sequence[LoggedValue], ledger: Ledger) -> None:
     """Of values whose fate is settled. One that was replaced by an equal value isn't among them."""
-    users = [one for one in values if one.users]
-    written = [one for one in values if one.written_step is not None]
+    users = [value for value in values if value.users]
+    written = [value for value in values if value.written_step is not None]
     ledger.examined(METRIC_OVERWRITTEN, len(users))
     ledger.examined(METRIC_STEP_DRIFT, len(written))
-    if lost := [one for one in users if one.fate == "overwritten"]:
+    if lost := [value for value in users if value.fate == "overwritten"]:
         summary = f"a later value of {_keys(lost)} replaces this one before any dump"
         details, location = {"first at": _place(lost[0])}, lost[0].location
         ledger.found(METRIC_OVERWRITTEN, Sighting(summary, len(lost), details, _table(lost), location=location))
-    if late := [one for one in written if (one.written_step or 0) > one.step]:
+    if late := [value for value in written if (value.written_step or 0) > value.step]:
         details = {"first at": f"{_place(late[0])}; logged at step {late[0].written_step:,}"}
         summary = "the log shows a later step than the one at which it was computed"
         ledger.found(METRIC_STEP_DRIFT, Sighting(summary, len(late), details, _table(late), location=late[0].location))
@@ -67,8 +67,8 @@ def examine_readings(readings: Sequence[Readings], ledger: Ledger) -> None:
     ledger.examined(METRIC_READ_AFTER_RESET, readings[0].chances)
     guilty = {key: some for key, some in readings[0].by_key.items() if len(some) >= MIN_READINGS}
     # A constant 0 or 1 is what a difference or ratio of reset values gives, but it proves less than the value itself.
-    exact = {key: some for key, some in guilty.items() if all(one.value == one.after_reset for one in some)}
-    if not (found := [one for some in (exact or guilty).values() for one in some]):
+    exact = {key: some for key, some in guilty.items() if all(reading.value == reading.after_reset for reading in some)}
+    if not (found := [reading for some in (exact or guilty).values() for reading in some]):
         return
     first = found[0]
     details = {
@@ -81,16 +81,16 @@ def examine_readings(readings: Sequence[Readings], ledger: Ledger) -> None:
 
 
 def _keys(values: Sequence[LoggedValue] | Sequence[Reading]) -> str:
-    keys = list(dict.fromkeys(one.key for one in values))
+    keys = list(dict.fromkeys(value.key for value in values))
     return keys[0] + (f" (and {len(keys) - 1} more)" if len(keys) > 1 else "")
 
 
-def _place(one: LoggedValue) -> str:
-    return f"step {one.step:,}, where {one.key} was {brief(one.value)}"
+def _place(value: LoggedValue) -> str:
+    return f"step {value.step:,}, where {value.key} was {brief(value.value)}"
 
 
 def _table(values: Sequence[LoggedValue]) -> pd.DataFrame:
     columns = ("key", "value", "step", "fate", "written_step")
-    return pd.DataFrame({name: [getattr(one, name) for one in values] for name in columns}).astype(
+    return pd.DataFrame({name: [getattr(value, name) for value in values] for name in columns}).astype(
         {"written_step": "Int64"}
     )

@@ -56,14 +56,14 @@ def examine_call(call: StatefulCall, ledger: Ledger) -> None:
 
 @check("evaluation", Decision, NO_CHANCE, takes="batches")
 def examine_decisions(decisions: Sequence[Decision], ledger: Ledger) -> None:
-    with_history = [one for one in decisions if one.has_history]
-    starts = sum(one.first_step for one in with_history)
+    with_history = [decision for decision in decisions if decision.has_history]
+    starts = sum(decision.first_step for decision in with_history)
     ledger.examined(STATE_NOT_RESET, starts)
     ledger.examined(STATE_DROPPED, len(with_history) - starts)
-    if lost := [one for one in decisions if one.dropped]:
+    if lost := [decision for decision in decisions if decision.dropped]:
         summary = "predict doesn't act from the state that it last returned"
         ledger.found(STATE_DROPPED, _sighting(summary, lost, "went on with the episode"))
-    if kept := [one for one in decisions if one.not_reset]:
+    if kept := [decision for decision in decisions if decision.not_reset]:
         summary = "the last episode's state is carried into the next"
         ledger.found(STATE_NOT_RESET, _sighting(summary, kept, "began a new episode"))
 
@@ -88,5 +88,7 @@ def _sighting(summary: str, decisions: list[Decision], env_did: str) -> Sighting
         "given": given(first),
     }
     columns = ["call", "env", "first_step", "flagged", "state", "state_size", "returned_size"]
-    evidence = pd.DataFrame({name: [getattr(one, name) for one in decisions[:EVIDENCE_ROWS]] for name in columns})
+    evidence = pd.DataFrame(
+        {name: [getattr(decision, name) for decision in decisions[:EVIDENCE_ROWS]] for name in columns}
+    )
     return Sighting(summary, len(decisions), details, evidence, location=first.location)

@@ -54,15 +54,21 @@ class Identified:
 def candidates(
     holdings: Holdings, steps: StepRows, groups: list[Array], critics: list[Critic], width: int, known: list[float]
 ) -> list[Candidate]:
-    fractions = list(dict.fromkeys([*known, *sorted(holdings.fractions, key=lambda one: (one != round(one, 4), -one))]))
+    fractions = list(
+        dict.fromkeys(
+            [*known, *sorted(holdings.fractions, key=lambda fraction: (fraction != round(fraction, 4), -fraction))]
+        )
+    )
     acted_on = keys_of(steps.acted_on)
 
     @cache
     def layouts(size: int) -> list[Layout]:
         usual = list(layouts_for(size, steps, groups))
-        like = (one for one in holdings.arrays if one.size == size * width and size <= len(steps))
-        orders = (layout_like(keys_of(reduced(one.numbers.reshape(size, width))), steps, acted_on) for one in like)
-        new = (one for one in orders if one and not any(np.array_equal(one.rows, other.rows) for other in usual))
+        like = (held for held in holdings.arrays if held.size == size * width and size <= len(steps))
+        orders = (layout_like(keys_of(reduced(held.numbers.reshape(size, width))), steps, acted_on) for held in like)
+        new = (
+            order for order in orders if order and not any(np.array_equal(order.rows, other.rows) for other in usual)
+        )
         return [*usual, *([first] if (first := next(new, None)) else [])]
 
     distinct: dict[bytes, Held] = {}
@@ -70,9 +76,9 @@ def candidates(
         if held.size <= 2 * len(steps) and layouts(held.size) and _varies(held.numbers):
             distinct.setdefault(held.numbers.astype(np.float32).tobytes(), held)
     found: list[Candidate] = []
-    for held in sorted(distinct.values(), key=lambda one: -min(one.size, len(steps)))[:MAX_ARRAYS]:
-        sums = (one for one in found if one.relation.proven and one.relation.gae_lambda > 0)
-        if any(len(one.layout.rows) >= 2 * held.size for one in sums):
+    for held in sorted(distinct.values(), key=lambda array: -min(array.size, len(steps)))[:MAX_ARRAYS]:
+        sums = (candidate for candidate in found if candidate.relation.proven and candidate.relation.gae_lambda > 0)
+        if any(len(candidate.layout.rows) >= 2 * held.size for candidate in sums):
             break  # `identify` would pass over the rest, as mere parts.
         for layout, critic in product(layouts(held.size), critics):
             numbers, grid = layout.of_array(held.numbers), _grid(layout, critic)
@@ -113,16 +119,18 @@ def _grid(layout: Layout, critic: Critic) -> Grid:
 
 def identify(found: list[Candidate], holdings: Holdings, count: CountMistakes, may_search: bool) -> Identified | None:
     """One-step errors are only a stage on the way where a longer sum exists, and a part where the whole does."""
-    longest = max(len(one.layout.rows) for one in found)
+    longest = max(len(candidate.layout.rows) for candidate in found)
     for better in (
-        lambda one: one.relation.proven,
-        lambda one: one.relation.gae_lambda > 0,
-        lambda one: len(one.layout.rows) * 2 > longest,
-        lambda one: one.shows_critic,
-        lambda one: not one.relation.standardised,
+        lambda candidate: candidate.relation.proven,
+        lambda candidate: candidate.relation.gae_lambda > 0,
+        lambda candidate: len(candidate.layout.rows) * 2 > longest,
+        lambda candidate: candidate.shows_critic,
+        lambda candidate: not candidate.relation.standardised,
     ):
-        found = [one for one in found if better(one)] or found
-    found.sort(key=lambda one: (one.critic.head is not None, not one.layout.whole, one.holds_returns))
+        found = [candidate for candidate in found if better(candidate)] or found
+    found.sort(
+        key=lambda candidate: (candidate.critic.head is not None, not candidate.layout.whole, candidate.holds_returns)
+    )
     best: dict[float, Identified] = {}  # by lambda
     # Looking for mistakes is slow, so it waits until no reading of the arrays is simply right.
     for searches, candidate in product((False, True), found[:MAX_JUDGED]):
@@ -131,15 +139,17 @@ def identify(found: list[Candidate], holdings: Holdings, count: CountMistakes, m
             judged = _judge(candidate, holdings, count, searches and may_search)
             if key not in best or judged.mistakes < best[key].mistakes:
                 best[key] = judged
-    explained = [one for one in best.values() if one.mistakes < UNEXPLAINED]
-    sure = [one for one in best.values() if _can_be_blamed(one)]
-    return max(explained or sure, key=lambda one: one.mistakes, default=None)
+    explained = [option for option in best.values() if option.mistakes < UNEXPLAINED]
+    sure = [option for option in best.values() if _can_be_blamed(option)]
+    return max(explained or sure, key=lambda option: option.mistakes, default=None)
 
 
-def _can_be_blamed(one: Identified) -> bool:
+def _can_be_blamed(identified: Identified) -> bool:
     """Numbers that nothing explains are the script's fault only if every term of them is known to us."""
-    candidate = one.candidate
-    no_value_needed = candidate.critic.head is None and one.rollout.ended[-1].all() and not one.rollout.timed_out.any()
+    candidate = identified.candidate
+    no_value_needed = (
+        candidate.critic.head is None and identified.rollout.ended[-1].all() and not identified.rollout.timed_out.any()
+    )
     if candidate.relation.reward_scale != round(candidate.relation.reward_scale, 3):
         return False
     known = (candidate.shows_critic and not len(candidate.critic.loose)) or no_value_needed
@@ -155,14 +165,19 @@ def _judge(candidate: Candidate, holdings: Holdings, count: CountMistakes, searc
     # Scripts often pay a bonus or a penalty of their own at an ending. Unlike a bootstrap, it is a round number.
     own = list(_own_rewards(candidate, rollout, holdings))
     chosen = next((held for held, rewards in own if _is_round_change(rollout.rewards, rewards)), None)
-    changed = [_with_rewards(one, candidate.layout.of_array(chosen.numbers)) for one in versions] if chosen else []
+    changed = (
+        [_with_rewards(version, candidate.layout.of_array(chosen.numbers)) for version in versions] if chosen else []
+    )
     if healthy := next((version for version in changed if count(version, False) == 0), None):
         return Identified(candidate, healthy, 0, guessed, chosen)
     best = Identified(candidate, versions[min(1, len(versions) - 1)], UNEXPLAINED, guessed)
     if not searches:
         return best
     # Where rewards are sparse, flags or actions can pass for such a change, so it must save a mistake.
-    for version, own_rewards in [*((one, None) for one in versions), *((one, chosen) for one in changed)]:
+    for version, own_rewards in [
+        *((version, None) for version in versions),
+        *((version, chosen) for version in changed),
+    ]:
         if (mistakes := count(version, True)) is not None and mistakes < best.mistakes:
             best = Identified(candidate, version, mistakes, guessed, own_rewards)
         if best.mistakes == 1:
@@ -184,7 +199,7 @@ def _own_rewards(candidate: Candidate, rollout: Rollout, holdings: Holdings) -> 
 def _is_round_change(given: Array, own: Array) -> bool:
     changed = np.abs(own - given) > 1e-6 * np.abs(given)
     options = (own[changed], (own - given)[changed])
-    is_round = any(np.allclose(one, one.round(2), rtol=0, atol=2e-6) for one in options)
+    is_round = any(np.allclose(numbers, numbers.round(2), rtol=0, atol=2e-6) for numbers in options)
     # float32 makes every large number look round.
     return bool(changed.any()) and is_round and np.abs(given[changed]).max() < 1e3
 
@@ -239,7 +254,7 @@ def _rollout(candidate: Candidate) -> tuple[Rollout, bool]:
     unplaced = map(tuple, np.argwhere(np.isnan(next_values))) if len(critic.loose) else ()
     for implied, place in product(((candidate.stored - rest + values) / relation.gamma for rest in rests), unplaced):
         nearest = critic.loose[np.abs(critic.loose - implied[place]).argmin()]
-        is_new = not any(abs(nearest - one[place]) <= critic.noise for one in others)
+        is_new = not any(abs(nearest - neighbour[place]) <= critic.noise for neighbour in others)
         if abs(nearest - implied[place]) <= tolerance[place] and is_new:
             next_values[place] = nearest
     unknown = np.isnan(next_values)

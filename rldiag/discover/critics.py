@@ -59,7 +59,7 @@ def critics(steps: StepRows, outputs: list[NetworkOutput], groups: list[Array]) 
             by_head[*output.head, output.version].append(output)
     keys = [keys_of(part) for part in (steps.acted_on, steps.next_observations, steps.following)]
     found: list[Critic] = []
-    for said in sorted(by_head.values(), key=lambda some: -sum(one.rows for one in some))[: 4 * MAX_HEADS]:
+    for said in sorted(by_head.values(), key=lambda some: -sum(output.rows for output in some))[: 4 * MAX_HEADS]:
         placed = _critic(steps, keys, said, np.full(len(steps), np.nan))
         guesses = () if np.isfinite(placed.values).all() else islice(_in_step_order(steps, said, groups), 2)
         for critic in (placed, *(_critic(steps, keys, said, values) for values in guesses)):
@@ -82,7 +82,7 @@ def _in_step_order(steps: StepRows, said: list[NetworkOutput], groups: list[Arra
 
 def _critic(steps: StepRows, keys: list[Array], said: list[NetworkOutput], values: Array) -> Critic:
     """`values` (R,) has those that are known already."""
-    numbers = [widened(one.values) for one in said if one.values is not None]
+    numbers = [widened(output.values) for output in said if output.values is not None]
     starts = np.flatnonzero(np.diff(steps.clock, prepend=-1))
     by_clock = {int(steps.clock[a]): slice(a, b) for a, b in zip(starts, [*starts[1:], len(steps)], strict=True)}
     gaps, loose = [0.0], []
@@ -112,5 +112,5 @@ def _critic(steps: StepRows, keys: list[Array], said: list[NetworkOutput], value
         following=looked_up[2],
         noise=4 * noise + MIN_NOISE,
         loose=np.concatenate(loose) if loose else np.empty(0),
-        batch=next((one.batch for one in said if one.batch), None) if table else None,
+        batch=next((output.batch for output in said if output.batch), None) if table else None,
     )

@@ -60,7 +60,7 @@ def find(holdings: Holdings, history: History, before: int) -> Memory | None:
 def _tables(holdings: Holdings, history: History, action_width: int) -> dict[int, list[tuple[str, Array]]]:
     """By their number of rows, the arrays that could be columns, each as (rows, width)."""
     widths = dict.fromkeys((history.width, action_width, 1))
-    lengths = {one.size // history.width for one in holdings.arrays if one.size % history.width == 0}
+    lengths = {held.size // history.width for held in holdings.arrays if held.size % history.width == 0}
     tables: dict[int, list[tuple[str, Array]]] = defaultdict(list)
     for held in holdings.arrays:
         for width in widths:
@@ -96,7 +96,7 @@ def _alignments(
         fitting = [(start + np.arange(len(truth))) % len(stored) for start in starts[:: -(-len(starts) // 4096) or 1]]
         fitting = [indices for indices in fitting if np.array_equal(stored[indices], truth)]
         # An env that repeats itself fits at many offsets, and its actions at one.
-        by_action = [indices for indices in fitting if any(np.array_equal(one[indices], actions) for one in acted)]
+        by_action = [indices for indices in fitting if any(np.array_equal(keys[indices], actions) for keys in acted)]
         yield from (by_action or (fitting if len(fitting) == 1 else []))[-MAX_OFFSETS:][::-1]
 
 
@@ -108,12 +108,18 @@ def _read(
 
     held = [(name, rows[indices].astype(np.float32)) for name, rows in wide]
     inner = ~steps.ended & ~steps.only_reset
-    observations = max(held, key=lambda one: share(one[1], steps.acted_on, inner))
+    observations = max(held, key=lambda column: share(column[1], steps.acted_on, inner))
     if not reused and share(observations[1], steps.acted_on, inner) < 1:
         return None
-    others = (one for one in held if one is not observations and share(one[1], steps.next_observations, inner) == 1)
+    others = (
+        column
+        for column in held
+        if column is not observations and share(column[1], steps.next_observations, inner) == 1
+    )
     # A script may keep the returned observation too, beside the true next one.
-    next_observations = max(others, key=lambda one: share(one[1], steps.next_observations, steps.ended), default=None)
+    next_observations = max(
+        others, key=lambda column: share(column[1], steps.next_observations, steps.ended), default=None
+    )
     scalars = [(name, rows[indices, 0]) for name, rows in columns if rows.shape[1] == 1]
     memory = Memory(steps, indices, observations, next_observations, scalars, {"observations": observations[0]})
     if next_observations:
@@ -122,7 +128,7 @@ def _read(
     memory.actions = next((rows for rows in actions if np.allclose(rows, steps.actions)), None)
     if rewards := _rewards_among(scalars, steps):
         memory.taken["rewards"], memory.rewards, memory.reward_scale = rewards
-    memory.scalars = [one for one in scalars if one[0] not in memory.taken.values()]
+    memory.scalars = [column for column in scalars if column[0] not in memory.taken.values()]
     return memory if next_observations or (rewards and memory.reward_scale == 1) else None
 
 

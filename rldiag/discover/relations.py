@@ -22,6 +22,8 @@ MAX_FRACTIONS = 16
 
 @dataclass(frozen=True)
 class Relation:
+    """The numbers of a recursion that an array follows."""
+
     gamma: float
     gae_lambda: float
     reward_scale: float = 1.0
@@ -51,7 +53,7 @@ def relations(stored: Array, grid: Grid, fractions: Sequence[float], may_be_stan
     """`fractions` are numbers that the script holds. A fit to two of them needs fewer rows than a free one."""
     following, next_values = shifted(stored, 1, 0.0), shifted(grid.values, 1, 0.0)
     rewards = [shifted(grid.rewards, shift, np.nan) for shift in (0, -1, 1)]
-    size = sum(np.abs(np.nan_to_num(one)).max() for one in (stored, grid.values, grid.rewards))
+    size = sum(np.abs(np.nan_to_num(array)).max() for array in (stored, grid.values, grid.rewards))
     tolerance = 16 * FLOAT32_EPS * size + grid.noise
     sets = [np.flatnonzero(rows & np.isfinite(stored + following)) for rows in grid.inner_rows()]
     sets = [rows[:: -(-len(rows) // MAX_ROWS)] for rows in sets if len(rows)]
@@ -78,7 +80,7 @@ def relations(stored: Array, grid: Grid, fractions: Sequence[float], may_be_stan
 def _plain(table: Array, has_critic: bool, fractions: Sequence[float], tolerance: float) -> list[Relation]:
     stored, reward, value, next_value, following = table.T
     gammas = [gamma for gamma in (*fractions, 1.0) if gamma >= MIN_GAMMA]
-    lambdas = [*(one for one in fractions if one >= MIN_LAMBDA), 1.0, 0.0] if has_critic else [1.0]
+    lambdas = [*(fraction for fraction in fractions if fraction >= MIN_LAMBDA), 1.0, 0.0] if has_critic else [1.0]
     pairs = dict.fromkeys(product(gammas, lambdas))
     held = [
         Relation(gamma, gae_lambda, proven=len(table) > SPARE_ROWS)
@@ -128,8 +130,8 @@ def _in_range(gamma: float, trace: float, fractions: Sequence[float], **more: fl
 def _tidied(number: float, fractions: Sequence[float]) -> float:
     """People write round numbers, and a fit gives them back with an error."""
     near = (
-        one
-        for one in (*fractions, round(number, 2), round(number, 3))
-        if abs(one - number) <= 1e-4 * max(abs(one), 0.1)
+        fraction
+        for fraction in (*fractions, round(number, 2), round(number, 3))
+        if abs(fraction - number) <= 1e-4 * max(abs(fraction), 0.1)
     )
     return float(next(near, number)) + 0.0

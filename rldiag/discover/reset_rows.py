@@ -16,7 +16,7 @@ def fates(steps: StepRows, outputs: list[NetworkOutput], one_rollout: bool) -> t
 
     With `one_rollout`, the update is over just these steps, so a row that it never met was dropped.
     """
-    outputs = [one for one in outputs if one.trained is not None]
+    outputs = [output for output in outputs if output.trained is not None]
     resets, keys = steps.only_reset, keys_of(steps.acted_on)
     trained, met = np.zeros_like(resets), np.zeros_like(resets)
     by_env = np.argsort(steps.column, kind="stable")
@@ -34,7 +34,7 @@ def fates(steps: StepRows, outputs: list[NetworkOutput], one_rollout: bool) -> t
         if places:
             met[places[0]], trained[places[0]] = True, trained[places[0]] | output.trained
             continue
-        if batch is None or not any(np.array_equal(batch, one) for one in next_observations):
+        if batch is None or not any(np.array_equal(batch, keys_after) for keys_after in next_observations):
             unplaced[output.head].append(output.trained)
             if batch is not None:
                 met |= np.isin(keys, batch) & (telling | ~resets)
@@ -52,7 +52,7 @@ def _by_counting(batches: dict[Any, list[Array]], rows: int, resets: int) -> boo
     """Whole epochs over all rows, in which more rows get a gradient than are real, must train the others too."""
     verdicts = []
     for some in batches.values():
-        passed, moved = sum(map(len, some)), sum(int(one.sum()) for one in some)
+        passed, moved = sum(map(len, some)), sum(int(mask.sum()) for mask in some)
         with_resets, without = passed % rows == 0, passed % (rows - resets) == 0
         if with_resets != without:
             verdicts.append(with_resets and moved > passed // rows * (rows - resets))

@@ -18,5 +18,5 @@ class Drip(Toy):
         return 1 / (1 - gamma)
 
     def value_if_cuts_were_endings(self, gamma: float) -> float:
-        """Where one-step targets settle: one step in `limit` takes nothing from its successor."""
+        """Where one-step targets settle: one step in `limit` takes nothing from the next observation."""
         return 1 / (1 - gamma * (1 - 1 / self.limit))

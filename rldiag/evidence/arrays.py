@@ -52,12 +52,12 @@ def stack(many: Sequence[Parts]) -> Parts:
 def rows_differ(first: Parts, second: Parts, axes: int) -> Array:
     """Which entries of the `axes` leading axes differ by more than narrowing to float32 would explain."""
     masks = []
-    for key, one in first.items():
-        lead = one.shape[:axes]
-        one, other = one.reshape(*lead, -1), second[key].reshape(*lead, -1)
-        unequal = one != other
-        if unequal.any() and "f" in (one.dtype.kind, other.dtype.kind):
-            wide = one[unequal].astype(np.float64), other[unequal].astype(np.float64)
+    for key, ours in first.items():
+        lead = ours.shape[:axes]
+        ours, other = ours.reshape(*lead, -1), second[key].reshape(*lead, -1)
+        unequal = ours != other
+        if unequal.any() and "f" in (ours.dtype.kind, other.dtype.kind):
+            wide = ours[unequal].astype(np.float64), other[unequal].astype(np.float64)
             unequal[unequal] = ~np.isclose(*wide, rtol=2 * FLOAT32_EPS, atol=1e-37, equal_nan=True)
         masks.append(unequal.any(axis=-1))
     return np.logical_or.reduce(masks)
@@ -115,7 +115,7 @@ def brief_apart(first: Parts, second: Parts) -> tuple[str, str]:
     if brief(first) == brief(second):
         for key, part in first.items():
             for place in np.flatnonzero(part.ravel() != second[key].ravel())[:1]:
-                one, other = brief_pair(float(part.flat[place]), float(second[key].flat[place]))
+                ours, other = brief_pair(float(part.flat[place]), float(second[key].flat[place]))
                 name = f"{key or 'entry'}[{place}] = " if part.size > 1 or key else ""
-                return name + one, name + other
+                return name + ours, name + other
     return brief(first), brief(second)

@@ -107,6 +107,8 @@ def side_by_side(rollouts: Sequence[Rollout]) -> Rollout:
         integer_rewards=joined("integer_rewards"),
         precision=max(rollout.precision for rollout in rollouts),
         critic_noise=max(rollout.critic_noise for rollout in rollouts),
-        unreal=np.hstack([np.zeros_like(one.ended) if one.unreal is None else one.unreal for one in rollouts]),
+        unreal=np.hstack(
+            [np.zeros_like(rollout.ended) if rollout.unreal is None else rollout.unreal for rollout in rollouts]
+        ),
         fitted=first.fitted,
     )

@@ -7,5 +7,5 @@ PACKAGES = ("rldiag", "stable-baselines3", "sb3-contrib", "gymnasium", "torch", 
 
 
 def installed() -> dict[str, str]:
-    found = {name: one.version for name in PACKAGES for one in list(distributions(name=name))[:1]}
+    found = {name: package.version for name in PACKAGES for package in list(distributions(name=name))[:1]}
     return {"Python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}", **found}

@@ -26,16 +26,20 @@ def assemble(root: str, files: Files) -> Run:
     strands: dict[str, Strand] = {}
     sorter = _sorted(files)
     for strand in sorter.strands:
-        nth = 1 + sum((one.folder, one.name) == (strand.folder, strand.name) for one in strands.values())
+        nth = 1 + sum((other.folder, other.name) == (strand.folder, strand.name) for other in strands.values())
         strands[label(strand.folder, strand.name, nth)] = strand
     sources = {name: list(dict.fromkeys(strand.files)) for name, strand in strands.items()}
     episodes, evaluations = [], []
     for folder in dict.fromkeys(file.parent for file in files):
         here = {file: contents for file, contents in files.items() if file.parent == folder}
-        tables = {file: one.evaluations for file, one in here.items() if one.evaluations is not None}
+        tables = {file: contents.evaluations for file, contents in here.items() if contents.evaluations is not None}
         parts = [part for file, whole in tables.items() for part in _cut_at_restarts(file, whole, sorter)]
         evaluations += [part.assign(run=label(folder, nth=nth)) for nth, part in enumerate(parts, start=1)]
-        monitors = {str(file): one.monitor for file, one in here.items() if one.monitor is not None and one.records}
+        monitors = {
+            str(file): contents.monitor
+            for file, contents in here.items()
+            if contents.monitor is not None and contents.records
+        }
         counts = {False: 0, True: 0}
         for evaluated, rows in monitor.runs_of(monitors, list(tables.values())):
             counts[evaluated] += 1
@@ -54,8 +58,10 @@ def assemble(root: str, files: Files) -> Run:
         scalars=_scalars({name: strand.curves for name, strand in strands.items()}),
         episodes=table(schema.EPISODES, [rows.assign(episode=np.arange(len(rows))) for rows in episodes]),
         evaluations=table(schema.EVALUATIONS, evaluations),
-        files=_rows(schema.FILES, [(str(file), one.format, one.records) for file, one in files.items()]),
-        damage=_rows(schema.DAMAGE, [(str(file), *entry) for file, one in files.items() for entry in one.damage]),
+        files=_rows(schema.FILES, [(str(file), contents.format, contents.records) for file, contents in files.items()]),
+        damage=_rows(
+            schema.DAMAGE, [(str(file), *entry) for file, contents in files.items() for entry in contents.damage]
+        ),
         restarts=_rows(schema.RESTARTS, sorter.restarts),
         notes=list(dict.fromkeys(notes)),
         _folders=folders,
@@ -99,7 +105,7 @@ def _logged_episodes(curves: Curves) -> pd.DataFrame | None:
     if not {"reward", "length"} <= columns.keys() or (columns["length"].values % 1 != 0).any():
         return None
     steps = columns["reward"].steps
-    whole = {name: one.values for name, one in columns.items() if np.array_equal(one.steps, steps)}
+    whole = {name: column.values for name, column in columns.items() if np.array_equal(column.steps, steps)}
     return pd.DataFrame({**whole, "step": pd.arrays.IntegerArray(steps, steps == NO_STEP)}) if len(steps) else None
 
 
@@ -112,7 +118,7 @@ def _how_to_get_episodes(strand: Strand) -> list[str]:
 
 def _scalars(runs: dict[str, Curves]) -> pd.DataFrame:
     curves = joined(list(runs.values()))
-    lengths = np.array([len(one) for one in runs.values()], dtype=int)
+    lengths = np.array([len(rows) for rows in runs.values()], dtype=int)
     columns = {
         "run": pd.array(list(runs), dtype="str").repeat(lengths),
         "tag": pd.array(curves.tags, dtype="str").take(curves.codes),

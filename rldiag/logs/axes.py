@@ -12,6 +12,8 @@ Spans = dict[str, tuple[int, int]]  # each tag's first and last step
 
 @dataclass
 class Fall:
+    """A place where a tag's steps go back."""
+
     tag: str
     from_step: int
     to_step: int

@@ -52,5 +52,5 @@ def read_wandb(table: Table, stem: str, contents: Contents) -> None:
         contents.tracks.append(Track(progress.wide_curves(own, steps, table.lines, contents), name=run))
 
 
-def _same_numbers(one: list[str], other: list[str]) -> bool:
-    return one == other or list(map(cells.number, one)) == list(map(cells.number, other))
+def _same_numbers(first: list[str], other: list[str]) -> bool:
+    return first == other or list(map(cells.number, first)) == list(map(cells.number, other))

@@ -31,14 +31,14 @@ class Curves:
 def joined(pieces: list[Curves]) -> Curves:
     if len(pieces) == 1:
         return pieces[0]
-    places = {tag: place for place, tag in enumerate(dict.fromkeys(tag for one in pieces for tag in one.tags))}
-    codes = [np.array([places[tag] for tag in one.tags], dtype=np.int32)[one.codes] for one in pieces]
+    places = {tag: place for place, tag in enumerate(dict.fromkeys(tag for piece in pieces for tag in piece.tags))}
+    codes = [np.array([places[tag] for tag in piece.tags], dtype=np.int32)[piece.codes] for piece in pieces]
     return Curves(
         list(places),
         np.concatenate([np.empty(0, np.int32), *codes]),
-        np.concatenate([np.empty(0, np.int64), *(one.steps for one in pieces)]),
-        np.concatenate([np.empty(0), *(one.values for one in pieces)]),
-        np.concatenate([np.empty(0), *(one.times for one in pieces)]),
+        np.concatenate([np.empty(0, np.int64), *(piece.steps for piece in pieces)]),
+        np.concatenate([np.empty(0), *(piece.values for piece in pieces)]),
+        np.concatenate([np.empty(0), *(piece.times for piece in pieces)]),
     )
 
 
@@ -60,6 +60,8 @@ class Track:
 
 @dataclass
 class Contents:
+    """What one file holds."""
+
     format: str = ""
     records: int = 0  # whole ones
     damage: list[tuple[str, str]] = field(default_factory=list)  # place, problem

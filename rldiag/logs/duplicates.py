@@ -14,6 +14,8 @@ RELATIVE_ROUNDING = 1e-5
 
 @dataclass
 class Pairs:
+    """The rows of two sets of curves that hold the same values."""
+
     first: Array  # (pairs,) rows of the one
     second: Array  # (pairs,) rows of the other
     agreement: float  # the share of comparable rows that pair up
@@ -29,25 +31,25 @@ def pair_up(first: Curves, second: Curves) -> Pairs:
             narrow = np.nan_to_num(curves.values.astype(np.float32), nan=-1e-40)
         columns = {"tag": tags[curves.codes], "step": curves.steps, "value": narrow, "row": np.arange(len(curves))}
         tables.append(pd.DataFrame(columns))
-    one, other = (table[table.tag.isin(rest.tag)] for table, rest in (tables, tables[::-1]))
-    at_step = _paired(one[one.step != NO_STEP], other, "step")
+    left, other = (table[table.tag.isin(rest.tag)] for table, rest in (tables, tables[::-1]))
+    at_step = _paired(left[left.step != NO_STEP], other, "step")
     same = at_step[np.isclose(at_step.value_x, at_step.value_y, rtol=RELATIVE_ROUNDING, atol=1e-9)]
     # A row may have no step, or a tag another axis, in one format. Then only the values can tell.
-    one, other = one[~one.row.isin(same.row_x)], other[~other.row.isin(same.row_y)]
-    stepless = pd.concat([one.tag[one.step == NO_STEP], other.tag[other.step == NO_STEP]])
+    left, other = left[~left.row.isin(same.row_x)], other[~other.row.isin(same.row_y)]
+    stepless = pd.concat([left.tag[left.step == NO_STEP], other.tag[other.step == NO_STEP]])
     loose = other.tag.isin(stepless) | ~other.tag.isin(at_step.tag)
-    by_value = _paired(one, other[loose], "value")
+    by_value = _paired(left, other[loose], "value")
     # A constant, such as a learning rate, agrees between any two runs.
     varied = (by_value.groupby("tag").value.transform("nunique") > 1).sum()
-    comparable = len(at_step) + min(loose.sum(), one.tag.isin(other.tag[loose]).sum())
+    comparable = len(at_step) + min(loose.sum(), left.tag.isin(other.tag[loose]).sum())
     agreed = len(same) + (len(by_value) if varied or len(same) or len(stepless) else 0)
     rows = [np.concatenate([same[side], by_value[side]]).astype(int) for side in ("row_x", "row_y")]
     return Pairs(rows[0], rows[1], agreed / comparable if comparable else 0.0)
 
 
-def _paired(one: pd.DataFrame, other: pd.DataFrame, key: str) -> pd.DataFrame:
+def _paired(left: pd.DataFrame, other: pd.DataFrame, key: str) -> pd.DataFrame:
     """The nth row with a tag and a key goes with the other table's nth."""
-    counted = [table.assign(nth=table.groupby(["tag", key]).cumcount()) for table in (one, other)]
+    counted = [table.assign(nth=table.groupby(["tag", key]).cumcount()) for table in (left, other)]
     return counted[0].merge(counted[1], on=["tag", key, "nth"])
 
 

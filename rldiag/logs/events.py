@@ -46,6 +46,8 @@ _TENSOR_TYPES = {
 
 @dataclass
 class Layout:
+    """Where the fields lie in the records of one shape."""
+
     step: slice
     tag: slice
     value: slice

@@ -16,7 +16,7 @@ def load(path: Path) -> Run:
     if not path.exists():
         raise FileNotFoundError(f"There is no file or folder at {path}.")
     root, paths = (path, _candidates(path)) if path.is_dir() else (path.parent, [path])
-    sizes = [one.stat().st_size for one in paths]
+    sizes = [found.stat().st_size for found in paths]
     files: dict[PurePosixPath, Contents] = {}
     refusals = []
     with tqdm(
@@ -28,10 +28,10 @@ def load(path: Path) -> Run:
         leave=False,
         disable=None,
     ) as bar:
-        for one, size in zip(paths, sizes, strict=True):
-            name, before = PurePosixPath(one.relative_to(root).as_posix()), bar.n
+        for found, size in zip(paths, sizes, strict=True):
+            name, before = PurePosixPath(found.relative_to(root).as_posix()), bar.n
             try:
-                contents = formats.read(one, lambda reached: bar.update(before + reached - bar.n))  # noqa: B023
+                contents = formats.read(found, lambda reached: bar.update(before + reached - bar.n))  # noqa: B023
             except (limits.Unreadable, OSError) as error:
                 reason = getattr(error, "strerror", None) or str(error)
                 refusals.append(f"{name} can't be read: {reason}.")

@@ -63,12 +63,15 @@ def _read_table(path: Path) -> Contents | None:
     first, name = text.lines_of(path, PEEK_BYTES), path.name.lower()
     headers = ((kind, tables.find_header(first, recognises)) for kind, recognises in _HEADERS.items())
     kind, header = next(((kind, header) for kind, header in headers if header), ("", None))
-    if kind == SB3_CSV and header and "progress" not in name and not any("/" in one for one in header.names):
+    if kind == SB3_CSV and header and "progress" not in name and not any("/" in name for name in header.names):
         return None  # Someone's table of results, with a column for each run's budget.
     if header is None and name.endswith("monitor.csv"):
         kind, header = monitor.FORMAT, monitor.missing_header(first)
     elif header is None and name == "progress.csv":
-        kind, header = SB3_CSV, tables.find_header(first, lambda names: all(cells.number(one) is None for one in names))
+        kind, header = (
+            SB3_CSV,
+            tables.find_header(first, lambda names: all(cells.number(name) is None for name in names)),
+        )
     if header is None:
         if kind and any(line.strip() and not line.startswith("#") for line in first):
             raise limits.Unreadable(

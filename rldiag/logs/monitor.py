@@ -87,8 +87,9 @@ def _interleaved(monitors: list[pd.DataFrame]) -> pd.DataFrame:
         return monitors[0]
     # A monitor that was appended to starts its clock again.
     clocks = [
-        one.wall_time + (one.wall_time.shift() - one.attrs["started"]).where(one.wall_time.diff() < 0, 0).cumsum()
-        for one in monitors
+        monitor.wall_time
+        + (monitor.wall_time.shift() - monitor.attrs["started"]).where(monitor.wall_time.diff() < 0, 0).cumsum()
+        for monitor in monitors
     ]
     episodes, clock = pd.concat(monitors, ignore_index=True), pd.concat(clocks, ignore_index=True)
     known = clock[episodes.step.dropna().sort_values(kind="stable").index]

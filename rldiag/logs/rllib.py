@@ -111,7 +111,7 @@ def _gives(name: str, summary: str) -> Any:
         if name not in piece or name.startswith("iteration"):
             return False
         windows = (piece[name], piece[name].tail(WINDOW))
-        return any(np.isclose(one.mean(), wanted[0]) for one in windows) and wanted[1] <= windows[1].min()
+        return any(np.isclose(window.mean(), wanted[0]) for window in windows) and wanted[1] <= windows[1].min()
 
     return test
 

@@ -8,7 +8,7 @@ import pandas as pd
 from rldiag.logs import axes, duplicates, events
 from rldiag.logs.contents import Curves, Track, joined
 
-# Two runs with one seed agree in all but their timings, so the best of several twins is taken.
+# Two runs with one seed agree in all but their timings, so the best of several duplicates is taken.
 MIN_AGREEMENT = 0.8
 
 
@@ -49,21 +49,25 @@ class Sorter:
                 if not place and (fall := axes.overlap(last.get(track.name, {}), spans)):
                     falls.insert(0, fall)
                 last[track.name] = spans
-                strand = self._twin(file, format, curves, spans) or self._continued(file, track.name, curves, spans)
+                strand = self._duplicate(file, format, curves, spans) or self._continued(
+                    file, track.name, curves, spans
+                )
                 strand.spans[format] = axes.extended(strand.spans.get(format, {}), spans)
                 strand.files.append(str(file))
                 if not place and track.episodes is not None:
                     strand.episodes = _with_new_iterations(strand.episodes, track.episodes)
             self.restarts += [(str(file), fall.tag, fall.from_step, fall.to_step, "") for fall in falls]
 
-    def _twin(self, file: PurePosixPath, format: str, curves: Curves, spans: axes.Spans) -> Strand | None:
+    def _duplicate(self, file: PurePosixPath, format: str, curves: Curves, spans: axes.Spans) -> Strand | None:
         candidates = [
             (strand, duplicates.pair_up(strand.curves, curves))
             for strand in self.strands
             if strand.folder.is_relative_to(file.parent) and set(strand.spans) != {format}
             if not strand.overlap(spans, format)
         ]
-        strand, pairs = max(candidates, key=lambda one: (one[1].agreement, len(one[1].first)), default=(None, None))
+        strand, pairs = max(
+            candidates, key=lambda candidate: (candidate[1].agreement, len(candidate[1].first)), default=(None, None)
+        )
         if strand is None or pairs is None or pairs.agreement < MIN_AGREEMENT:
             return None
         strand.pieces = [
@@ -72,7 +76,7 @@ class Sorter:
         return strand
 
     def _continued(self, file: PurePosixPath, name: str, curves: Curves, spans: axes.Spans) -> Strand:
-        neighbours = [one for one in self.strands if (one.folder, one.name) == (file.parent, name)]
+        neighbours = [strand for strand in self.strands if (strand.folder, strand.name) == (file.parent, name)]
         # What follows a restart follows the newest run, however far an older one had got.
         fall = neighbours[-1].overlap(spans) if neighbours else None
         if fall and not name and neighbours[-1].files[-1] != str(file):

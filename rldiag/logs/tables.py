@@ -18,6 +18,8 @@ _COMMA_IN_NUMERAL = re.compile(r"\[?[-+]?[\d.]*,[\d.,eE+-]*\]?")
 
 @dataclass
 class Header:
+    """A table's line of column names."""
+
     line: int  # counted from 0; -1 if the file has none
     delimiter: str
     names: list[str]
@@ -25,6 +27,8 @@ class Header:
 
 @dataclass
 class Table:
+    """A delimited file's cells, as text."""
+
     columns: dict[str, list[str]]
     lines: list[int]  # each row's, counted from 1
 
@@ -136,8 +140,8 @@ def _looks_cut(cell: str, above: list[str]) -> bool:
     """A last line with no line break may have been saved so. It was cut if its last cell is oddly short."""
     if not cell:
         return bool(above) and all(above)
-    lengths = [len(one) for one in above if one][-5:]
-    numeric = bool(lengths) and all(cells.number(one) is not None for one in above if one)
+    lengths = [len(cell) for cell in above if cell][-5:]
+    numeric = bool(lengths) and all(cells.number(cell) is not None for cell in above if cell)
     return numeric and (cells.number(cell) is None or len(cell) + 2 <= min(lengths))
 
 

@@ -20,6 +20,8 @@ MIN_HOST_LENGTH = 2
 
 
 class Anonymiser:
+    """Rewords text, knowing this machine's name and those in some files' names."""
+
     def __init__(self, file_names: Iterable[str]) -> None:
         hosts = {platform.node(), *(found[1] for name in file_names if (found := _EVENT_FILE.search(name)))}
         hosts |= {host.partition(".")[0] for host in hosts}

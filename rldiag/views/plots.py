@@ -49,8 +49,10 @@ def timeline(title: str, **runs: Sequence[tuple[int, int | None]]) -> style.Pict
 
 def evaluation_timeline(evaluations: Sequence[LoggedEvaluation]) -> style.Picture:
     """Of the first run that has a fault, if one has."""
-    run = next((one for one in evaluations if one.written_step != one.step), evaluations[0]).run
-    pairs = [(one.step, one.written_step) for one in evaluations if one.run == run]
+    run = next(
+        (evaluation for evaluation in evaluations if evaluation.written_step != evaluation.step), evaluations[0]
+    ).run
+    pairs = [(evaluation.step, evaluation.written_step) for evaluation in evaluations if evaluation.run == run]
     role = "fixed" if all(ran == logged for ran, logged in pairs) else "broken"
     title = f"When each evaluation ran, and where it was logged{f', in {run}' if run else ''}"
     picture = timeline(title, **{role: pairs})

@@ -27,6 +27,8 @@ LEFT, RIGHT, BOTTOM, TOP = 0.09, 0.87, 0.14, 0.86
 
 
 class Stepper:
+    """The controls, figure and table for some binders of sheets."""
+
     def __init__(self, binders: Sequence[Binder]) -> None:
         self._binders = {binder.name: binder for binder in binders}
         self._settling = False
@@ -162,7 +164,7 @@ def _picture(sheet: Sheet, cursor: int | None = None) -> style.Picture:
 def _table(sheet: Sheet, selected: int) -> str:
     rows = len(sheet.endings)
     first = max(0, min(selected - ROWS_SHOWN // 2, rows - ROWS_SHOWN))
-    groups = [(name, len(list(members))) for name, members in groupby(sheet.columns, lambda one: one.group)]
+    groups = [(name, len(list(members))) for name, members in groupby(sheet.columns, lambda column: column.group)]
     shown = [
         (row, sheet.endings[row], [(column.text(row), column.mark(row)) for column in sheet.columns])
         for row in range(first, min(rows, first + ROWS_SHOWN))

@@ -98,7 +98,7 @@ class Audit:
                 self._feed.remark("At some updates no array was recognised, and those steps aren't counted")
         # What the networks said after the last optimiser step belongs to the next rollout.
         self._networks.outputs.clear()
-        self._networks.outputs.extend(one for one in outputs if one.version == self._networks.version)
+        self._networks.outputs.extend(output for output in outputs if output.version == self._networks.version)
         self._since, self._window = clock, None
         for history in self._histories:
             history.whole.clear()
@@ -112,27 +112,27 @@ class Audit:
         for history in histories:
             history.remember_latest()
         whole = {key: row for history in histories for key, row in history.whole.items()}
-        for critic in {one.critic for one in found}:
+        for critic in {candidate.critic for candidate in found}:
             critic.ask_about_the_rest(steps, whole, self._networks.ask)
         count, may_search = self._feed.count_mistakes, self._vain_searches < MAX_VAIN_SEARCHES
-        if not found or (one := advantages.identify(found, holdings, count, may_search)) is None:
+        if not found or (identified := advantages.identify(found, holdings, count, may_search)) is None:
             self._vain_searches += any(candidate.relation.proven for candidate in found)
             return False
         if not self._rollouts:
             self._feed.expect("the script learns from rollouts, and has no replay memory", Transitions, applies=False)
-            self._filled_at = line_filling(one.candidate.held.name)
+            self._filled_at = line_filling(identified.candidate.held.name)
         if not self._named_with_an_ending:
-            self._tell(naming.of_rollout(one, holdings, histories[0].width))
-            self._named_with_an_ending = bool(one.rollout.ended.any())
-        if one.guessed_values and one.mistakes:
+            self._tell(naming.of_rollout(identified, holdings, histories[0].width))
+            self._named_with_an_ending = bool(identified.rollout.ended.any())
+        if identified.guessed_values and identified.mistakes:
             self._feed.remark(GUESSED)
-        self._fractions = [one.rollout.gamma, one.rollout.gae_lambda]
-        self._feed.add(replace(one.rollout, index=self._pieces, location=self._filled_at or self._feed.location))
-        self._window = steps[np.isin(steps.column, steps.column[one.candidate.layout.rows])]
-        self._count(steps[one.candidate.layout.rows])
+        self._fractions = [identified.rollout.gamma, identified.rollout.gae_lambda]
+        self._feed.add(replace(identified.rollout, index=self._pieces, location=self._filled_at or self._feed.location))
+        self._window = steps[np.isin(steps.column, steps.column[identified.candidate.layout.rows])]
+        self._count(steps[identified.candidate.layout.rows])
         self._rollouts += 1
         # The search that fails is the slow one.
-        self._failures += MAX_FAILURES // 2 * (one.mistakes == advantages.UNEXPLAINED)
+        self._failures += MAX_FAILURES // 2 * (identified.mistakes == advantages.UNEXPLAINED)
         self._pieces += 1
         return True
 
@@ -163,7 +163,7 @@ class Audit:
         self._examine_minibatch()
 
     def _examine_memory(self, holdings: Holdings) -> bool:
-        for history in sorted(self._histories, key=lambda one: -len(one.steps))[:2]:
+        for history in sorted(self._histories, key=lambda history: -len(history.steps))[:2]:
             if history.steps and (found := memory.find(holdings, history, self._since)):
                 break
         else:
@@ -213,8 +213,10 @@ class Audit:
         if not self._wants_a_minibatch(steps):
             return
         cut = keys_of(steps.acted_on[steps.timed_out])
-        batches = (one.batch.keys for one in self._networks.outputs if one.batch and one.trained is not None)
-        keys = next((one for one in batches if np.isin(one, cut).any()), None)
+        batches = (
+            output.batch.keys for output in self._networks.outputs if output.batch and output.trained is not None
+        )
+        keys = next((batch for batch in batches if np.isin(batch, cut).any()), None)
         if keys is not None:
             self._minibatches += 1
             if name := memory.ends_at_time_limits(self._search(), keys, steps):

@@ -94,7 +94,10 @@ def _fields(value: Any) -> Mapping[str, Any]:
         return {}
     # Never through getattr, which would run the script's own properties.
     slots = (
-        one for cls in type(value).__mro__ for one in vars(cls).values() if type(one).__name__ == "member_descriptor"
+        member
+        for cls in type(value).__mro__
+        for member in vars(cls).values()
+        if type(member).__name__ == "member_descriptor"
     )
     held = dict(vars(value)) if type(value).__dictoffset__ else {}
     for slot in slots:
@@ -114,10 +117,12 @@ def _parts(value: Any) -> Iterator[tuple[str, Any]]:
         value = value.__func__
     if isinstance(value, FunctionType):
         yield from (
-            ("", one) for one in (value.__code__, *(value.__defaults__ or ())) if isinstance(one, CodeType | float)
+            ("", constant)
+            for constant in (value.__code__, *(value.__defaults__ or ()))
+            if isinstance(constant, CodeType | float)
         )
     elif isinstance(value, CodeType):
-        yield from (("", one) for one in value.co_consts if isinstance(one, CodeType | float))
+        yield from (("", constant) for constant in value.co_consts if isinstance(constant, CodeType | float))
     else:
         if isinstance(value, list | tuple | deque) or (isinstance(value, np.ndarray) and value.dtype == object):
             yield from _columns(value)
@@ -129,13 +134,13 @@ def _columns(records: Sequence[Any] | Array) -> Iterator[tuple[str, Any]]:
     first = next(iter(records)) if getattr(records, "ndim", 1) == 1 and len(records) > 1 else None
     if first is None or isinstance(first, NUMERIC) or not 0 < len(names := list(_fields(first))) <= MAX_RECORD_FIELDS:
         return
-    rows = [_fields(record) for record in _newest([one for one in records if one is not None])]
+    rows = [_fields(record) for record in _newest([item for item in records if item is not None])]
     for name in names:
         if all(name in row for row in rows):
             column = [row[name] for row in rows]
             missing = [item is None for item in column]
             if any(missing) and not all(missing) and _is_array(like := column[missing.index(False)]):
-                # None for a successor is a common way to mark a terminal row.
+                # None for a next observation is a common way to mark a terminal row.
                 yield f"[:]{name} is None", missing
                 blank = np.full(np.shape(like), np.nan)
                 column = [blank if item is None else item for item in column]

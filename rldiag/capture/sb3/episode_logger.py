@@ -28,8 +28,8 @@ class EpisodeLogger(BaseCallback):
         self._stopped_at: tuple[int, int] | None = None  # the env's identity, and the step
 
     def _on_training_start(self) -> None:
-        files = (one for one in self.logger.output_formats if not isinstance(one, HumanOutputFormat))
-        self._writers = [one for one in files if isinstance(one, KVWriter)]
+        files = (writer for writer in self.logger.output_formats if not isinstance(writer, HumanOutputFormat))
+        self._writers = [writer for writer in files if isinstance(writer, KVWriter)]
         if not self._writers:
             advice = "pass tensorboard_log= to the model, or use set_logger with csv, json or tensorboard"
             warnings.warn(f"EpisodeLogger has no file to write to: {advice}.", stacklevel=2)

@@ -42,7 +42,7 @@ class AdvantageCheck:
     def __call__(self, rollouts: Sequence[Rollout], ledger: Ledger) -> list[Rollout]:
         """Returns the rollouts in which a fault was seen for the first time."""
         self._ledger, self._exhibits = ledger, []
-        for _, alike in groupby(rollouts, lambda one: (one.rewards.shape, one.gamma, one.gae_lambda)):
+        for _, alike in groupby(rollouts, lambda rollout: (rollout.rewards.shape, rollout.gamma, rollout.gae_lambda)):
             self._examine_alike(list(alike))
         return self._exhibits
 

@@ -22,6 +22,8 @@ SPARE_ROWS = 2
 
 @dataclass(frozen=True)
 class Discount:
+    """The weights of an advantage's recursion."""
+
     gamma: float
     trace: float  # gamma * lambda
     folded_gamma: float  # the gamma of a bootstrap that was added to the reward
@@ -33,6 +35,8 @@ class Discount:
 
 @dataclass
 class Match:
+    """Which rows a recipe reproduces."""
+
     agrees: Array  # (T, N)
     proves: Array  # (T, N) agrees, and needed no number from outside the rollout
     unknown_flag_row: int | None
@@ -43,6 +47,8 @@ class Match:
 
 
 class Comparison:
+    """One rollout's stored advantages, with the tolerance of each row."""
+
     def __init__(self, rollout: Rollout) -> None:
         self.rollout = rollout
         self.declared = Discount.declared(rollout)
@@ -80,8 +86,8 @@ class Comparison:
         return Match(agrees, proves, row)
 
     def _error(self, terms: Terms, discount: Discount, bootstraps: Array, carries: Array) -> Array:
-        successor = np.where(bootstraps, terms.successor, 0.0)
-        delta = terms.reward + discount.folded_gamma * terms.folded + discount.gamma * successor
+        next_value = np.where(bootstraps, terms.next_value, 0.0)
+        delta = terms.reward + discount.folded_gamma * terms.folded + discount.gamma * next_value
         carried = carries * (self.stored_next + terms.carried_extra)
         return np.abs(delta - self.rollout.values + discount.trace * carried - self.stored)
 
@@ -105,7 +111,11 @@ class Comparison:
                     gamma = max(gamma, trace)
                 found.append(Discount(gamma, trace, self.declared.gamma if folded_apart else gamma))
         slack = 1e-4
-        return [one for one in found if -slack <= one.trace <= one.gamma + slack and one.gamma <= 1 + slack]
+        return [
+            discount
+            for discount in found
+            if -slack <= discount.trace <= discount.gamma + slack and discount.gamma <= 1 + slack
+        ]
 
     @cached_property
     def looks_standardised(self) -> bool:

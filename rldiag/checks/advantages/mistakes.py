@@ -106,6 +106,8 @@ UNEXPLAINED_MISMATCH = Fault(
 
 @dataclass(frozen=True, eq=False)
 class Mistake:
+    """One way of writing a fault."""
+
     fault: Fault
     summary: str
     changes: dict[str, Any]  # to a Recipe
@@ -113,6 +115,8 @@ class Mistake:
 
 @dataclass(frozen=True)
 class Family:
+    """A fault, and all the known ways of writing it."""
+
     fault: Fault
     mistakes: list[Mistake]  # the commonest first
     chances: Callable[[Rollout], Array]  # (T, N) the cells that the fault's unit counts

@@ -188,8 +188,8 @@ class _Screen:
         zero = np.zeros_like(left)
         values = (zero, rollout.next_values, rollout.next_row_values)
         carries = (zero, comparison.stored_next, comparison.stored_next + values[2] - values[1])
-        for folded, successor, carried in product(values, values, carries):
-            explained = discount.gamma * (folded + successor) + discount.trace * carried
+        for folded, next_value, carried in product(values, values, carries):
+            explained = discount.gamma * (folded + next_value) + discount.trace * carried
             reached |= np.abs(left - explained) <= comparison.tolerance
         return bool(reached.all())
 

@@ -30,8 +30,8 @@ def _is_wrong(decision: Decision) -> bool:
 
 
 def _sheet(stream: list[Decision]) -> Sheet:
-    wrong = np.array([_is_wrong(one) for one in stream])
-    passed_back = np.array([one.state == "returned" for one in stream])
+    wrong = np.array([_is_wrong(decision) for decision in stream])
+    passed_back = np.array([decision.state == "returned" for decision in stream])
     columns = [
         Column(ENV, "obs", lambda row: brief(stream[row].observation)),
         Column(ENV, "first", lambda row: yes_no(stream[row].first_step)),
@@ -42,27 +42,27 @@ def _sheet(stream: list[Decision]) -> Sheet:
     ]
 
     def explain(row: int) -> list[str]:
-        one = stream[row]
-        place = "begins an episode" if one.first_step else "is in mid-episode"
-        wanted = "an empty memory" if one.first_step else "the state that it last returned"
+        decision = stream[row]
+        place = "begins an episode" if decision.first_step else "is in mid-episode"
+        wanted = "an empty memory" if decision.first_step else "the state that it last returned"
         verdict = "That is wrong." if wrong[row] else "That is right."
         return [
             f"Row {row} {place}, so the policy should act from {wanted}.",
-            f"It got {recurrent.given(one)}. {verdict}",
+            f"It got {recurrent.given(decision)}. {verdict}",
         ]
 
     def draw(axes: Axes) -> None:
         rows = len(stream)
-        wanted = [0.0 if one.first_step else one.returned_size for one in stream]
+        wanted = [0.0 if decision.first_step else decision.returned_size for decision in stream]
         axes.plot(wanted, label="truth", **style.line("truth", rows))
         role = "broken" if wrong.any() else "fixed"
-        axes.plot([one.state_size for one in stream], label="used", **style.line(role, rows))
+        axes.plot([decision.state_size for decision in stream], label="used", **style.line(role, rows))
         axes.set_ylabel("norm of the state")
 
     return Sheet(
         "The memory that each action came from",
         columns,
-        np.array([one.ended for one in stream]),
+        np.array([decision.ended for decision in stream]),
         explain,
         draw,
     )

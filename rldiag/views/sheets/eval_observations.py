@@ -14,7 +14,7 @@ ENV, SEEN = "what the env gave", "what the policy sees"
 
 
 def binder(batches: Sequence[EvalObservations]) -> Binder:
-    sheets = [_sheet(one) for one in batches if one.trained is not None]
+    sheets = [_sheet(batch) for batch in batches if batch.trained is not None]
     first = next(((place,) for place, sheet in enumerate(sheets) if sheet.differences.any()), None)
     return Binder("observations", ("batch",), [(place,) for place in range(len(sheets))], sheets.__getitem__, first)
 

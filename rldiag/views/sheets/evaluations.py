@@ -22,7 +22,12 @@ def binder(evaluations: Sequence[LoggedEvaluation]) -> Binder:
 
 
 def _sheet(evaluations: Sequence[LoggedEvaluation]) -> Sheet:
-    drift = np.array([np.nan if one.written_step is None else one.written_step - one.step for one in evaluations])
+    drift = np.array(
+        [
+            np.nan if evaluation.written_step is None else evaluation.written_step - evaluation.step
+            for evaluation in evaluations
+        ]
+    )
     lost = np.isnan(drift)
     moved = ~lost & (drift != 0)
     columns = [
@@ -34,20 +39,21 @@ def _sheet(evaluations: Sequence[LoggedEvaluation]) -> Sheet:
     ]
 
     def explain(row: int) -> list[str]:
-        one = evaluations[row]
-        if one.fate == "overwritten":
+        evaluation = evaluations[row]
+        if evaluation.fate == "overwritten":
             fate = "No dump came before the key was recorded again, which replaced this value."
-        elif one.written_step is None and one.fate == "written":
+        elif evaluation.written_step is None and evaluation.fate == "written":
             fate = "It was written to a row that has no step."
-        elif one.written_step is None:
+        elif evaluation.written_step is None:
             fate = "No dump came afterwards, so the value was never written."
         elif moved[row]:
-            drift = counted(one.written_step - one.step, "steps")
-            fate = f"The next dump stamped it {one.written_step:,}: off by {drift}."
+            drift = counted(evaluation.written_step - evaluation.step, "steps")
+            fate = f"The next dump stamped it {evaluation.written_step:,}: off by {drift}."
         else:
             fate = "It was dumped at that same step."
         return [
-            f"Evaluation {row} ran at step {one.step:,} and recorded {one.key} = {brief(one.value)}.",
+            f"Evaluation {row} ran at step {evaluation.step:,} and recorded {evaluation.key} = "
+            f"{brief(evaluation.value)}.",
             fate,
         ]
 

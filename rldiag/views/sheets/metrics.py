@@ -14,16 +14,16 @@ RECORDED, LOGGED = "what was recorded", "what was logged"
 
 
 def binder(values: Sequence[LoggedValue], readings: Mapping[str, Sequence[Reading]]) -> Binder:
-    keys = list(dict.fromkeys(one.key for one in values))
-    sheets = [_sheet(key, [one for one in values if one.key == key], readings.get(key, ())) for key in keys]
+    keys = list(dict.fromkeys(value.key for value in values))
+    sheets = [_sheet(key, [value for value in values if value.key == key], readings.get(key, ())) for key in keys]
     first = next(((place,) for place, sheet in enumerate(sheets) if sheet.differences.any()), None)
     return Binder("metrics", ("key",), [(place,) for place in range(len(keys))], sheets.__getitem__, first)
 
 
 def _sheet(key: str, values: list[LoggedValue], readings: Sequence[Reading]) -> Sheet:
-    read_late = {one.step: one for one in readings}
-    lost = np.array([one.fate != "written" for one in values])
-    late = np.array([one.step in read_late for one in values])
+    read_late = {reading.step: reading for reading in readings}
+    lost = np.array([value.fate != "written" for value in values])
+    late = np.array([value.step in read_late for value in values])
     columns = [
         Column(RECORDED, "step", lambda row: f"{values[row].step:,}"),
         Column(RECORDED, "value", lambda row: brief(values[row].value), late),
@@ -32,18 +32,18 @@ def _sheet(key: str, values: list[LoggedValue], readings: Sequence[Reading]) -> 
     ]
 
     def explain(row: int) -> list[str]:
-        one = values[row]
-        lines = [f"At step {one.step:,}, {key} was recorded as {brief(one.value)}."]
-        if reading := read_late.get(one.step):
+        value = values[row]
+        lines = [f"At step {value.step:,}, {key} was recorded as {brief(value.value)}."]
+        if reading := read_late.get(value.step):
             lines.append(
                 f"That was after the reset: as the episode ended, {reading.source} was {brief(reading.at_end)}."
             )
         if lost[row]:
             return [*lines, "The key was recorded again before any dump, which replaced this value."]
-        return [*lines, f"The next dump wrote it, at step {one.written_step:,}."]
+        return [*lines, f"The next dump wrote it, at step {value.written_step:,}."]
 
     def draw(axes: Axes) -> None:
-        numbers = np.array([one.value for one in values])
+        numbers = np.array([value.value for value in values])
         axes.plot(numbers, label="recorded", **style.line("truth", len(numbers)))
         role = "broken" if (lost | late).any() else "fixed"
         axes.plot(np.where(lost, np.nan, numbers), label="logged", **style.line(role, linestyle=""))

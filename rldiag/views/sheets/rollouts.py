@@ -43,7 +43,9 @@ def binder(rollouts: Sequence[Rollout]) -> Binder:
         if cells.any():
             first = index, first_cell(cells)[1]
             break
-    pages: list[tuple[int, ...]] = [(one.index, env) for one in rollouts for env in range(one.rewards.shape[1])]
+    pages: list[tuple[int, ...]] = [
+        (rollout.index, env) for rollout in rollouts for env in range(rollout.rewards.shape[1])
+    ]
     return Binder("rollouts", ("rollout", "env"), pages, lambda i, env: _sheet(by_index[i], marks(i), env), first)
 
 

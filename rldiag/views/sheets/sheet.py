@@ -12,6 +12,8 @@ from rldiag.views.style import picture_of
 
 @dataclass
 class Column:
+    """One column of a stepper's table."""
+
     group: str
     label: str
     text: Callable[[int], str]  # called only for the rows on show, so a long sheet costs no more
@@ -26,6 +28,8 @@ class Column:
 
 @dataclass
 class Sheet:
+    """The rows that a stepper shows at a time, with their figure and their explanations."""
+
     title: str
     columns: list[Column]
     endings: Array  # (rows,)
@@ -43,8 +47,8 @@ class Sheet:
         return int(np.argmax(self.differences))
 
     def reworded(self, change: Callable[[str], str]) -> "Sheet":
-        def column(one: Column) -> Column:
-            return replace(one, label=change(one.label), text=lambda row: change(one.text(row)))
+        def column(original: Column) -> Column:
+            return replace(original, label=change(original.label), text=lambda row: change(original.text(row)))
 
         def draw(axes: Axes) -> None:
             self.draw(axes)

@@ -26,7 +26,7 @@ def binder(batches: Sequence[Transitions]) -> Binder:
 
     wrong = ((index, np.logical_or.reduce(list(marks(index).values()))) for index in by_index)
     first = next(((index, first_cell(cells)[1]) for index, cells in wrong if cells.any()), None)
-    pages: list[tuple[int, ...]] = [(one.index, env) for one in batches for env in range(one.rewards.shape[1])]
+    pages: list[tuple[int, ...]] = [(steps.index, env) for steps in batches for env in range(steps.rewards.shape[1])]
     return Binder(
         "replay", ("batch", "env"), pages, lambda index, env: _sheet(by_index[index], marks(index), env), first
     )

@@ -2,13 +2,14 @@ import json
 import subprocess
 import sys
 import zipfile
+from dataclasses import fields
 
 import pytest
 from helpers import ROOT
 
 import rldiag
 from rldiag.cases.catalog import CASES
-from rldiag.evidence import archive
+from rldiag.evidence import archive, saved
 
 SAMPLES = ROOT / "tests/data"
 KINDS = [
@@ -39,9 +40,12 @@ def test_a_saved_recording_gives_the_same_report_and_stepper(case, tmp_path):
             "advantage[",
         ),
         ("format-1-dqn", {"truncation-as-termination"}, "sampled target"),
+        ("format-1-loop", {"reset-obs-as-next-obs"}, "sampled target = not read"),
+        ("format-1-evaluation", {"norm-stats-missing", "recurrent-state-dropped"}, "It got no state"),
+        ("format-2-study", {"dones-shifted", "truncation-as-termination", "metric-overwritten"}, "advantage["),
     ],
 )
-def test_format_1_opens_without_torch(name, codes, says):
+def test_each_format_opens_without_torch(name, codes, says):
     script = f"""
 import sys
 sys.modules["torch"] = sys.modules["stable_baselines3"] = None
@@ -53,6 +57,26 @@ for stepper.view.value in stepper.view.options:
     assert "Traceback" not in stepper.table.value
 """
     subprocess.run([sys.executable, "-c", script, SAMPLES / f"{name}.rldiag"], check=True)
+
+
+def test_format_1_is_given_stages_and_loses_nothing(tmp_path):
+    report = rldiag.check(SAMPLES / "format-1-dqn.rldiag")
+    assert {"storage", "targets"} <= report.examined and "evaluation" in report.not_examined
+    hollow = rldiag.check(SAMPLES / "format-1-stopped.rldiag")
+    assert hollow.passed and not hollow.ok and not hollow.codes
+    for path in SAMPLES.glob("format-*.rldiag"):
+        rldiag.Recording.open(path).save(tmp_path / "again.rldiag")
+        assert rldiag.check(tmp_path / "again.rldiag").to_json() == rldiag.check(path).to_json()
+        assert rldiag.to_dataframe(tmp_path / "again.rldiag").equals(rldiag.to_dataframe(path))
+
+
+def test_the_saved_names_are_those_of_the_format():
+    """Add a new field to the file. To take one out or change its saved name needs a new format."""
+    names = {
+        name: sorted(saved.RENAMED[cls].get(field.name, field.name) for field in fields(cls))
+        for name, cls in saved.CLASSES.items()
+    }
+    assert names == json.loads((SAMPLES / "saved-names.json").read_text())
 
 
 @pytest.mark.parametrize(

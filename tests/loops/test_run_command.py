@@ -103,4 +103,16 @@ open("classes.pickle", "wb").write(cloudpickle.dumps((Own, Mine)))
 """
     done, report = run(source)
     assert done.returncode == 1 and codes(report, "findings") == {"truncation-as-termination"}, done.stderr
+    assert report["findings"][0]["location"] == "train.py:4"
     assert b"rldiag" not in (tmp_path / "classes.pickle").read_bytes().replace(bytes(tmp_path), b"")
+
+
+def test_training_that_was_never_compared_has_status_3_and_says_what_to_do(run):
+    source = """
+import stable_baselines3 as sb3
+sb3.PPO("MlpPolicy", "CartPole-v1", seed=0).learn(4096, callback=lambda held, _: held["self"].num_timesteps < 200)
+"""
+    done, report = run(source)
+    assert done.returncode == 3 and report["passed"] and not report["ok"] and "targets" in report["not_examined"]
+    assert done.stdout.strip().startswith("NOT EXAMINED: PPO on CartPole-v1, in train.py.")
+    assert "rldiag.check(model)" in done.stdout

@@ -8,8 +8,9 @@ from stable_baselines3 import PPO
 import rldiag
 from rldiag.cases.catalog import CASES
 from rldiag.cases.editing import edited
-from rldiag.cases.training import with_constant_critic
-from rldiag.envs import Counter
+from rldiag.cases.stock import OneArray
+from rldiag.cases.training import small_dqn, with_constant_critic
+from rldiag.envs import Counter, Scripted
 from rldiag.views import plots
 from rldiag.views.live import Explorer
 
@@ -74,3 +75,25 @@ def test_an_explorer_redraws_and_shows_errors():
     assert explorer.image.value != before and not explorer.problem.value
     explorer.controls["n"].value = 0
     assert "ZeroDivisionError" in explorer.problem.value
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if not case.steps], ids=lambda case: case.name)
+def test_it_never_opens_on_clean_rows_where_the_report_has_a_fault(case):
+    stepper = rldiag.step_through(case.record(True))
+    assert 'class="rldiag-differs"' in stepper.table.value and ";0 of" not in stepper.table.value
+
+
+@pytest.mark.parametrize(("build", "view"), [(small_ppo, "rollouts"), (small_dqn, "replay")])
+def test_an_overwritten_final_observation_is_marked_on_its_row(build, view):
+    recording = watched(build(OneArray(Scripted())), 48)
+    stepper = rldiag.step_through(recording)
+    assert rldiag.check(recording).codes == {"obs-aliased"} and stepper.view.value == view
+    assert "differs" in [mark for mark, _ in selected_row(stepper)]
+    assert stepper.slider.value == (6 if view == "rollouts" else 2)  # the first final observation that is read
+
+
+def test_copies_of_the_released_notebooks_still_find_their_names():
+    from rldiag.views import look
+
+    assert look.style("truth")["color"] == look.ROLES["truth"]["color"]
+    assert look.picture_of(look.finish(look.new_axes()[0], "title"))._repr_png_()

@@ -1,6 +1,9 @@
 """The memory that a recording holds as a run goes on: python benchmarks/watch_memory.py"""
 
+import multiprocessing
 import pickle
+import resource
+from contextlib import nullcontext
 from typing import Any
 
 import psutil
@@ -25,8 +28,20 @@ def follow(name: str, model: Any, steps: int) -> None:
     )
 
 
+def peak(algorithm: Any, options: dict[str, Any], watching: bool) -> float:
+    """The MB of the whole process at its largest, on 80 image envs. Call it in a process of its own."""
+    model = algorithm("MlpPolicy", make_vec_env(Screen, 80), policy_kwargs=FLAT, device="cpu", **options)
+    with rldiag.watch(model) if watching else nullcontext():
+        model.learn(20_480)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**10
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
+    for algorithm, options in [(PPO, {"n_steps": 128, "n_epochs": 1}), (DQN, {"buffer_size": 8000})]:
+        with multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool:
+            plain, ours = (pool.apply(peak, (algorithm, options, watching)) for watching in (False, True))
+        print(f"{algorithm.__name__}, 80 image envs: {plain:.0f} MB at the peak, and {ours:.0f} watched", flush=True)
     quick: dict[str, Any] = {"n_steps": 64, "n_epochs": 1, "device": "cpu"}
     follow("PPO, CartPole", PPO("MlpPolicy", make_vec_env("CartPole-v1", 64), batch_size=4096, **quick), 1_000_000)
     follow("PPO, 84×84×4", PPO("MlpPolicy", make_vec_env(Screen, 4), policy_kwargs=FLAT, **quick), 20_000)

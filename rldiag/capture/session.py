@@ -126,7 +126,10 @@ class Session:
             return
         self.updates += not self._updating
         self._updating = True
-        if self.models is not None and self.models.running is not None:
-            self.models.running.optimiser_stepped(rate)
-        elif self._loop is not None:
-            self._loop.optimiser_stepped(optimiser, rate)
+        try:
+            if self.models is not None and self.models.running is not None:
+                self.models.running.optimiser_stepped(rate)
+            elif self._loop is not None:
+                self._loop.optimiser_stepped(optimiser, rate)
+        except Exception as error:
+            self.crashed(error)

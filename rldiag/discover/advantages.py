@@ -147,6 +147,8 @@ def identify(found: list[Candidate], holdings: Holdings, count: CountMistakes, m
 def _can_be_blamed(identified: Identified) -> bool:
     """Numbers that nothing explains are the script's fault only if every term of them is known to us."""
     candidate = identified.candidate
+    if identified.guessed_values:
+        return False
     no_value_needed = (
         candidate.critic.head is None and identified.rollout.ended[-1].all() and not identified.rollout.timed_out.any()
     )

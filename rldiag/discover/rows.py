@@ -12,7 +12,7 @@ _WEIGHTS = np.random.default_rng(0).integers(2**63, size=MAX_NUMBERS, dtype=np.u
 
 def flat(observations: Parts, rows: int) -> Array:
     """(rows, D) float32, a copy. The parts of a Dict or Tuple follow each other, less any that aren't numbers."""
-    parts = [part.reshape(rows, -1) for part in observations.values() if part.dtype.kind in "biuf"]
+    parts = [part.reshape(rows, -1) for part in map(np.asarray, observations.values()) if part.dtype.kind in "biuf"]
     return np.concatenate(parts or [np.zeros((rows, 1))], axis=1, dtype=np.float32)
 
 

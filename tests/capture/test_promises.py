@@ -21,7 +21,9 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 import rldiag
+from rldiag.capture.envs.track import Track
 from rldiag.capture.sb3 import rollouts
+from rldiag.capture.sb3.model_tap import ModelTap
 
 
 def cartpoles():
@@ -107,6 +109,26 @@ def test_a_fault_inside_rldiag_goes_to_the_report(monkeypatch):
     assert model.num_timesteps == 64
     assert "ZeroDivisionError" in report.crashed[0].error
     assert not report.ok and "dones-shifted" not in passed(report)
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [
+        (ModelTap, "__init__"),
+        (ModelTap, "optimiser_stepped"),
+        (Track, "stepped"),
+        (Track, "follow"),
+        (Track, "was_reset"),
+    ],
+)
+def test_a_fault_in_any_tap_leaves_the_program_running(owner, name, monkeypatch):
+    monkeypatch.setattr(owner, name, lambda *args: 1 / 0)
+    with rldiag.watch() as recording:
+        model = small_ppo().learn(64)
+        model.predict(model.env.reset())
+    report = rldiag.check(recording)
+    assert model.num_timesteps == 64 and not report.ok
+    assert any("ZeroDivisionError" in crash.error for crash in report.crashed)
 
 
 def test_importing_and_checking_arrays_load_no_framework():

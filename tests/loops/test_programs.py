@@ -36,16 +36,26 @@ def both_halves(make_envs, **options):
     return healthy, broken
 
 
+def compiled_whole(network):
+    """It raises if it must be compiled more than a few times."""
+    torch.compiler.reset()
+    return torch.compile(network, backend="aot_eager", fullgraph=True)
+
+
 def compiled_in_place(network):
+    torch.compiler.reset()
     network.compile(backend="eager")
     return network
 
 
-@pytest.mark.filterwarnings("error::UserWarning", "ignore::DeprecationWarning")
-@pytest.mark.parametrize("wrap", [lambda network: torch.compile(network, backend="eager"), torch.jit.script])
+@pytest.mark.filterwarnings("error::UserWarning", "error::torch.jit.TracerWarning", "ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    "wrap", [compiled_whole, torch.jit.script, lambda net: torch.jit.trace(net, torch.zeros(2, 4))]
+)
 def test_a_compiled_or_scripted_critic(wrap):
-    healthy, _ = both_halves(same_step, wrap=wrap)
+    healthy, _ = both_halves(same_step, wrap=wrap, updates=30)
     assert CUT in passed(healthy)
+    assert not torch.nn.modules.module._global_forward_hooks
 
 
 def test_a_critic_compiled_in_place_trains_as_it_would():
@@ -60,20 +70,75 @@ def test_a_torch_with_no_public_is_compiling():
     script = """
 import torch
 from loop_maker import *
-torch.optim.SGD([torch.zeros(1)])
-held = torch.compiler.is_compiling
-del torch.compiler.is_compiling
-import rldiag.capture.torch.optimisers as ours
-torch.compiler.is_compiling = held
+torch.optim.SGD([torch.zeros(1)], 1)
+held = vars(torch.compiler).pop("is_compiling", None)
+import rldiag.capture.torch.modules as ours
+vars(torch.compiler).update({"is_compiling": held} if held else {})
 assert ours.is_compiling is not held and audited(fit_values, same_step(), cuts=False).codes == {"boundary-ignored"}
 """
     subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent.parent, check=True)
+
+
+def test_numbers_that_rest_on_a_value_that_was_never_seen_accuse_nobody():
+    class Unaskable(torch.nn.Module):
+        """It values a single observation out of sight, and a batch only with a second argument."""
+
+        def __init__(self, network):
+            super().__init__()
+            self.first = network[0]
+
+        def forward(self, observations, key):
+            return torch.nn.functional.linear(observations, self.first.weight)[..., :1]
+
+    def wrap(network):
+        inner = Unaskable(network)
+
+        def critic(observations):
+            return inner.forward(observations, 0) if observations.ndim == 1 else inner(observations, 0)
+
+        critic.parameters = inner.parameters
+        return critic
+
+    assert not audited(fit_values, same_step(), wrap=wrap).codes
 
 
 def test_infos_as_a_list():
     as_list = getattr(gym.wrappers, "VectorListInfo", None) or gym.wrappers.vector.DictInfoToList
     healthy, _ = both_halves(lambda: as_list(same_step()))
     assert CUT in passed(healthy)
+
+
+def test_a_space_whose_dtype_the_script_has_set_to_a_class():
+    def envs():
+        vector = same_step()
+        vector.envs[0].observation_space.dtype = np.float32
+        return vector
+
+    both_halves(envs)
+
+
+def test_spaces_of_any_kind_crash_nothing():
+    class Odd(gym.Env):
+        observation_space = gym.spaces.Dict(
+            text=gym.spaces.Text(5), graph=gym.spaces.Graph(gym.spaces.Discrete(3), None)
+        )
+        action_space = gym.spaces.Dict(number=gym.spaces.Discrete(2), text=gym.spaces.Text(3))
+
+        def reset(self, *, seed=None, options=None):
+            return self.observation_space.sample(), {}
+
+        def step(self, action):
+            return self.observation_space.sample(), np.ones(2), bool(action["number"]), False, {"episode": 3}
+
+    def play(env):
+        env.reset(seed=0)
+        env.action_space.seed(0)
+        for _ in range(20):
+            if any(env.step(env.action_space.sample())[2:4]):
+                env.reset()
+
+    for env in (Odd(), gym.make("Blackjack-v1"), gym.make("FrozenLake-v1")):
+        assert not audited(play, env).codes
 
 
 class Batched(gym.Env):

@@ -7,7 +7,7 @@ from typing import Any
 
 import gymnasium as gym
 
-from rldiag.capture.envs.layers import layers_of, local_envs, own, sb3
+from rldiag.capture.envs.layers import is_vector, layers_of, local_envs, own, sb3
 
 # Takes some envs, the index of the first, and whether they have a process to themselves. Its result has `close`.
 Make = Callable[[list[Any], int, bool], Any]
@@ -18,7 +18,7 @@ class Beside:
 
     def __init__(self, env: Any, make: Make) -> None:
         base, self._name = layers_of(env)[-1], f"rldiag_tap_{id(self)}"  # Watches may overlap.
-        in_order = own(env, "num_envs") in (None, own(base, "num_envs"))
+        in_order = not is_vector(base) or own(env, "num_envs") in (None, own(base, "num_envs"))
         self.local = make(envs, 0, False) if in_order and (envs := local_envs(env)) else None
         has_workers = in_order and isinstance(base, (gym.vector.AsyncVectorEnv, *sb3("vec_env.SubprocVecEnv")))
         self._workers: Any = base if has_workers else None

@@ -67,4 +67,5 @@ def name_of(env: Any) -> str:
 def dtypes_of(space: gym.Space) -> Parts:
     """An empty array for each part of a Box, a Dict of them or the like."""
     parts = space.spaces if isinstance(space, gym.spaces.Dict) else {"": space}
-    return {key: np.empty(0, part.dtype) for key, part in parts.items() if part.dtype and part.dtype.kind in "biuf"}
+    likes = {key: np.empty(0, part.dtype) for key, part in parts.items() if part.dtype is not None}
+    return {key: like for key, like in likes.items() if like.dtype.kind in "biuf"}

@@ -35,7 +35,7 @@ class EnvRecorder:
     """A hook on `step` slows each layer of every env, so at times only known plain envs have one."""
 
     def __init__(self, listener: Listener) -> None:
-        self._listener, self._hooks, self.gate = listener, Hooks(), Gate()
+        self.listener, self._hooks, self.gate = listener, Hooks(), Gate()
         self._any_plain_env: Hooks | None = None
         self.clock = self.calls = 0  # steps; steps and resets
         self._tracks: dict[int, tuple[Track, weakref.ref[Any]]] = {}  # by the identity of a layer
@@ -101,7 +101,7 @@ class EnvRecorder:
             track = known[0]
         else:
             (track := self.track_of(env)).use_through(env)
-        wanted = self._listener.before_use(track, env, steps)
+        wanted = self.listener.before_use(track, env, steps)
         self.calls += 1
         if not wanted and steps:
             track.shown = {}
@@ -113,7 +113,7 @@ class EnvRecorder:
                 action = args[0] if args else next(iter(kwargs.values()), None)
                 track.sent = action.copy() if type(action) is np.ndarray else _as_array(action)
         except Exception as error:
-            self._listener.crashed(error)
+            self.listener.crashed(error)
 
     def _step_async(self, env: Any, step_async: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self._send(env, args, kwargs)
@@ -153,10 +153,10 @@ class EnvRecorder:
         try:
             self.clock += 1
             inner = [joined(outputs) for _, outputs in sorted(self._inner.items())] if self._inner else []
-            self._listener.stepped(track, track.stepped(self.clock, self.calls, env, result, inner), result[-1])
+            self.listener.stepped(track, track.stepped(self.clock, self.calls, env, result, inner), result[-1])
             track.used_at = self.calls
         except Exception as error:
-            self._listener.crashed(error)
+            self.listener.crashed(error)
 
     def _inner_step(self, env: Any, step: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self._depth += 1
@@ -169,7 +169,7 @@ class EnvRecorder:
                 batched = not isinstance(env, gym.Env) or is_batch(result)
                 self._inner[self._depth].append(read_output(env, result, batched))
         except Exception as error:
-            self._listener.crashed(error)
+            self.listener.crashed(error)
         return result
 
     def _reset(self, env: Any, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -180,7 +180,7 @@ class EnvRecorder:
             if track and (sub_env := track.plain_sub_env(env)):
                 next(around := sub_env.around_reset())
         except Exception as error:
-            self._listener.crashed(error)
+            self.listener.crashed(error)
         result = self.gate.call(reset, args, kwargs)
         try:
             if around is not None:
@@ -189,9 +189,9 @@ class EnvRecorder:
                 has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | list)
                 track.was_reset(self.calls, result[0] if has_info else result, mask)
                 track.used_at = self.calls
-                self._listener.was_reset(track, mask)
+                self.listener.was_reset(track, mask)
         except Exception as error:
-            self._listener.crashed(error)
+            self.listener.crashed(error)
         return result
 
 

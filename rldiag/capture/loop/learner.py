@@ -53,10 +53,10 @@ class LoopLearner:
     def _expect(self) -> None:
         feed = self._feed
         feed.subject, feed.idle, feed.required = "the program's own loop", True, ("targets", "storage")
-        feed.expect(f"no torch optimiser took a step after a Gymnasium env did{CALL_TO_ADD}", Rollout)
+        feed.expect(f"no torch optimiser was seen to step after a Gymnasium env did{CALL_TO_ADD}", Rollout)
         feed.expect("no replay memory was found", Transitions)
         feed.expect("no call of step only reset an env", ResetRows)
-        feed.expect("no torch optimiser took a step after an env did", OptimiserStep)
+        feed.expect("no torch optimiser was seen to step after an env did", OptimiserStep)
         feed.expect("no whole episode was seen to be learned from, in an env that rldiag can look into", Episode)
         feed.expect("no vector env was seen to cast an observation", Cast)
         feed.expect("rldiag follows only an SB3 model's policy and learn", LogProbs, Resumption)

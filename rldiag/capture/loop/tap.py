@@ -15,6 +15,7 @@ from rldiag.capture.hooks import Hooks
 from rldiag.capture.locations import running_line
 from rldiag.capture.loop.learner import LoopLearner
 from rldiag.discover.rows import flat, keys_of, reduced
+from rldiag.evidence.episodes import Cast, Episode
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.rollout import Rollout
 from rldiag.evidence.steps import Step
@@ -71,6 +72,8 @@ class LoopTap:
         finally:
             self._rest()
             self._outside = None
+            if self._networks is not None:
+                self._networks.close()
 
     def step_aside(self) -> None:
         """While an SB3 model learns, hooks on every module would only slow it."""
@@ -99,7 +102,8 @@ class LoopTap:
             return not self._learner.saw_time_limit and self._wakings < MAX_WAKINGS
         if track.sub_envs is None and not (track.used_at and steps) and len(self._followed) < MAX_FOLLOWED_TRACKS:
             self._followed.append(track)
-            self._recorder.follow(track, env)
+            with self.feed.guarded("looking inside the env", Episode, Cast):
+                self._recorder.follow(track, env)
         if self._networks is not None and not (steps and self._learner.listening):
             space = getattr(env, "single_action_space", None) if track.is_vector else None
             space = space or getattr(env, "action_space", None)

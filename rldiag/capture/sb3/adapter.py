@@ -27,7 +27,7 @@ class Adapter:
     """Beside a `loop` it takes on every model that learns or predicts, and otherwise only the one given."""
 
     def __init__(self, new_feed: Callable[[], Feed], recorder: EnvRecorder, model: Any, loop: LoopTap | None) -> None:
-        self._new_feed, self._recorder, self._loop = new_feed, recorder, loop
+        self._new_feed, self._recorder, self._loop, self._crashed = new_feed, recorder, loop, recorder.listener.crashed
         self._hooks, self._logging, self._predicting = Hooks(), Gate(), Gate()
         self._taps: weakref.WeakKeyDictionary[Any, ModelTap] = weakref.WeakKeyDictionary()
         self._all: list[ModelTap] = []
@@ -75,16 +75,27 @@ class Adapter:
         return (self.running is None or self.running.model() is not model) and self._is_ours(model)
 
     def _adopt(self, model: Any, predict: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.tap_of(model)
+        self._try_tap_of(model)
         return predict(*args, **kwargs)
 
+    def _try_tap_of(self, model: Any) -> ModelTap | None:
+        try:
+            return self.tap_of(model)
+        except Exception as error:
+            self._crashed(error)
+            return None
+
     def run(self, name: str, model: Any, method: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """Call `method` as the model's own method of that name."""
         outer = self.running
         if outer is not None and outer.model() is model:
             return outer.call(name, method, args, kwargs)
-        self.running = tap = self.tap_of(model)
+        if (tap := self._try_tap_of(model)) is None:
+            return method(*args, **kwargs)
         if self._loop is not None:
-            self._loop.step_aside()
+            with self._loop.feed.guarded("auditing the loop"):
+                self._loop.step_aside()
+        self.running = tap
         tap.begin()
         self._recorder.undisturbed = True
         try:

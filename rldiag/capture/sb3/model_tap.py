@@ -111,7 +111,8 @@ class ModelTap:
         track = self._recorder.track_of(model.env)
         if self.training is None or self.training.track is not track:
             self.training = TrainingEnv(weakref.proxy(model), self.feed, track, bool(self._buffer))
-        self._recorder.follow(track, model.env)
+        with self.feed.guarded("looking inside the env", Episode, Cast):
+            self._recorder.follow(track, model.env)
         self.feed.subject = f"{type(model).__name__} on {track.name}"
         self.training.explain_skips()
         return self.training

@@ -1,10 +1,26 @@
-"""Ask a user's modules questions without changing them."""
+"""Hook a user's modules, and ask them questions, without changing them or upsetting a compiler."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+
+# The public name came with torch 2.3.
+is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", None) or getattr(
+    torch._utils, "is_compiling", lambda: False
+)
+
+
+def uncompiled(hook: Callable[..., None]) -> Callable[..., None]:
+    """A compiler must find nothing in a hook that it traces, and leave alone one that runs beneath it."""
+    shielded = getattr(torch, "_disable_dynamo", lambda same: same)(lambda *args: hook(*args))  # It marks a function.
+
+    def unless_traced(*args: Any) -> None:
+        if not (is_compiling() or torch.jit.is_tracing()):
+            shielded(*args)
+
+    return unless_traced
 
 
 def eager(module: Any) -> Any:

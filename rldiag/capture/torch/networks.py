@@ -3,7 +3,7 @@
 import warnings
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -12,14 +12,15 @@ import numpy as np
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
 
-from rldiag.capture.torch.modules import eager, untouched
-from rldiag.capture.torch.optimisers import is_compiling
+from rldiag.capture.torch.modules import eager, uncompiled, untouched
 from rldiag.discover.holdings import Batch, NetworkOutput, widened
 from rldiag.discover.rows import keys_of, reduced
 from rldiag.evidence.arrays import Array
 
 MAX_CALLS = 200_000
 RECENT_OUTPUTS = 16
+# torch warns that hooks on every module see a compiled one from outside too, which is what we want.
+SEEN_TWICE = "Using `torch.compile.module.` when there are global hooks"
 
 
 class NetworkTap:
@@ -36,18 +37,29 @@ class NetworkTap:
         self._input: Any = None
         self._inside_entry = self._listening = False
         self._recent: deque[tuple[torch.Tensor, Batch | None]] = deque(maxlen=RECENT_OUTPUTS)
-        self._handles = ExitStack()
+        self._said: dict[Any, Any] | None = None  # by module, while rldiag itself asks
+        self._met_compiled = False
+        # A compiler starts again whenever these tables change, so each hook has one key for good.
+        hooks = uncompiled(self._before), uncompiled(self._after)
+        handles = register_module_forward_pre_hook(hooks[0]), register_module_forward_hook(hooks[1])
+        self._entries: list[Any] = [
+            (handle.hooks_dict_ref(), handle.id, hook) for handle, hook in zip(handles, hooks, strict=True)
+        ]
+        self.close()
 
     def listen(self, wanted: bool) -> None:
         if wanted and not self._listening:
-            self._handles.enter_context(register_module_forward_pre_hook(self._before))
-            self._handles.enter_context(register_module_forward_hook(self._after))
-            # torch warns that such hooks see a compiled module from outside too, which is what we want.
-            warnings.filterwarnings("ignore", "Using `torch.compile.module.` when there are global hooks")
-            self._handles.callback(_withdraw_filter, warnings.filters[0])
-        elif not wanted:
-            self._handles.close()
+            for table, key, hook in self._entries:
+                table[key] = hook
+            warnings.filterwarnings("ignore", SEEN_TWICE)
+        elif self._listening and not (wanted or self._met_compiled):
+            self.close()
         self._listening = wanted
+
+    def close(self) -> None:
+        for table, key, _ in self._entries:
+            table.pop(key, None)
+        warnings.filters = [entry for entry in warnings.filters if getattr(entry[1], "pattern", "") != SEEN_TWICE]
 
     def detach(self) -> None:
         self.listen(False)
@@ -59,10 +71,17 @@ class NetworkTap:
         self.clock, self._batch, self._input = clock, None, None
         self._recent.clear()
 
+    def _ignores(self, module: Any) -> bool:
+        """A compiler runs a graph module of its own for each shape of input."""
+        return not self._listening or self._said is not None or isinstance(module, torch.fx.GraphModule)
+
     def _before(self, module: Any, args: tuple[Any, ...]) -> None:
-        if is_compiling() or not args or not isinstance(tensor := args[0], torch.Tensor) or not _is_plain(tensor):
+        if self._ignores(module):
+            return
+        if not args or not isinstance(tensor := args[0], torch.Tensor) or not _is_plain(tensor):
             return
         with self._guarded():
+            self._met_compiled |= "_orig_mod" in module._modules
             for output, batch in self._recent:
                 if output is tensor:
                     self._batch = batch
@@ -81,7 +100,9 @@ class NetworkTap:
                     return
 
     def _after(self, module: Any, args: tuple[Any, ...], result: Any) -> None:
-        if is_compiling():
+        if self._said is not None:
+            self._said[module] = result
+        if self._ignores(module):
             return
         with self._guarded():
             self._inside_entry &= self._batch is not None and module is not self._batch.entry
@@ -112,30 +133,22 @@ class NetworkTap:
     def ask(self, head: tuple[Any, int], batch: Batch, observations: Array) -> Array | None:
         """(B,) what a head says of (B, D) observations, if it can be reached from the module that reads them."""
         entry, (module, place) = eager(batch.entry), head
-        module, said = eager(module), {}
-        given = torch.as_tensor(observations).to(batch.like).reshape(-1, *batch.like.shape)
-        self.listen(False)
-        try:
-            with (
-                untouched(given.device, entry, module),
-                register_module_forward_hook(lambda called, _, result: said.update({called: result})),
-                suppress(Exception),  # It may need more arguments, which only the script knows.
-            ):
-                said[entry] = features = entry.forward(given)
-                said[module] = said[module] if module in said else module.forward(features)
-        finally:
-            self.listen(True)
+        said: dict[Any, Any] = {}
+        module = eager(module)
+        given, self._said = torch.as_tensor(observations).to(batch.like).reshape(-1, *batch.like.shape), said
+        # It may need more arguments, which only the script knows.
+        with untouched(given.device, entry, module), suppress(Exception):
+            said[entry] = features = entry.forward(given)
+            said[module] = said[module] if module in said else module.forward(features)
+        self._said = None
         values = _tensors(said.get(module))[place : place + 1]
         return widened(values[0]).ravel() if values and values[0].numel() == len(given) else None
 
 
-def _withdraw_filter(entry: Any) -> None:
-    warnings.filters = [other for other in warnings.filters if other != entry]
-
-
 def _is_plain(tensor: torch.Tensor) -> bool:
-    """Not a stand-in made by vmap, whose numbers can't be read."""
-    return not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    """Not a stand-in made by vmap or a compiler, whose numbers can't be read."""
+    is_real = type(tensor).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and not tensor.is_meta
+    return is_real and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
 def _tensors(result: Any) -> list[torch.Tensor]:
@@ -144,6 +157,6 @@ def _tensors(result: Any) -> list[torch.Tensor]:
 
 
 def _note_gradient(output: NetworkOutput, gradient: torch.Tensor | None) -> None:
-    if gradient is not None and not is_compiling() and _is_plain(gradient):
+    if gradient is not None and _is_plain(gradient):
         moved = (gradient.detach().reshape(output.rows, -1) != 0).any(dim=1).cpu().numpy()
         output.trained = moved if output.trained is None else np.logical_or(output.trained, moved)

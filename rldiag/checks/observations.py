@@ -75,8 +75,9 @@ def examine_final(final: FinalObservation, ledger: Ledger) -> None:
 
 @check("env", Cast, [OBS_CAST_LOSSY])
 def examine_cast(cast: Cast, ledger: Ledger) -> None:
-    ledger.examined(OBS_CAST_LOSSY, 1)
-    if not (same(cast.given, cast.kept) or ledger.count_if_well_known(OBS_CAST_LOSSY, 1)):
+    # Every lossy cast is handed in, but few of the others, so the buffer's rows give the number of chances.
+    ledger.examined(OBS_CAST_LOSSY, lossless := same(cast.given, cast.kept))
+    if not (lossless or ledger.count_if_well_known(OBS_CAST_LOSSY, 1)):
         sighting = _sighting(_LOSSY, cast.step, cast.env, cast.given, cast.kept)
         sighting.details["dtypes"] = _dtypes(cast.given, cast.kept)
         ledger.found(OBS_CAST_LOSSY, sighting)

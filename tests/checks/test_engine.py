@@ -23,7 +23,11 @@ REPORTS = {
     "PPO": (lambda: verdict(small_ppo(make_vec_env(pole, 2))), "PPO on CartPole-v1", {"evaluation"}),
     "DQN": (lambda: verdict(small_dqn(pole())), "DQN on CartPole-v1", {"evaluation"}),
     "dry run": (lambda: rldiag.check(small_ppo(pole())), "PPO on CartPole-v1", {"update", "evaluation"}),
-    "evaluation": (lambda: rldiag.check_eval(small_ppo(gauges()), gauges(), episodes=2), "PPO", set(STAGES[:5])),
+    "evaluation": (
+        lambda: rldiag.check_eval(small_ppo(gauges()), gauges(), episodes=2),
+        "PPO, evaluated on Gauge",
+        set(STAGES[:5]),
+    ),
     "loop": (lambda: audited(fit_values, same_step()), "loop on CartPole-v1", {"storage", "logging", "evaluation"}),
     "replay loop": (lambda: audited(fit_q, pole()), "loop on CartPole-v1", {"targets", "logging", "evaluation"}),
 }

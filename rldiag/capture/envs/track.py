@@ -24,7 +24,7 @@ class Track:
 
     def __init__(self, env: Any) -> None:
         base = layers_of(env)[-1]
-        self.name, self.is_vector = name_of(env), is_vector(base)
+        self.name, self.is_vector = name_of(next(iter(local_envs(env)), env)), is_vector(base)
         self.batched: bool | None = True if self.is_vector else None  # A gym.Env shows that at its first step.
         self.cores = {id(layers_of(sub_env)[-1]) for sub_env in local_envs(env)}
         self.has_workers = isinstance(base, (gym.vector.AsyncVectorEnv, *sb3("vec_env.SubprocVecEnv")))

@@ -185,10 +185,14 @@ def _buffer_rows(
         actions = stored_array(buffer, "actions", shape).reshape(env_actions.shape)
     except (Unreadable, AttributeError, KeyError, TypeError, ValueError):
         return None  # A buffer that compresses or encodes its rows can still have its advantages checked.
+    # One copy serves for both, even where the buffer holds pixels as float32, as SB3 2.3's does.
+    agree = identical(observations, env_observations) or all(
+        np.array_equal(part, env_observations[key]) for key, part in observations.items()
+    )
     return BufferRows(
         env_observations=env_observations,
         env_actions=env_actions,
-        observations=env_observations if identical(observations, env_observations) else as_parts(observations),
+        observations=env_observations if agree else as_parts(observations),
         actions=_as_sent(model, actions, env_actions),
         rewards=stored["rewards"],
         flags=stored["episode_starts"].astype(bool),

@@ -9,14 +9,14 @@ import numpy as np
 
 from rldiag.discover.rows import flat, keys_of, reduced
 from rldiag.evidence.arrays import Array, Parts
-from rldiag.evidence.steps import Step, flags_of
+from rldiag.evidence.steps import EndFlags, Step, flags_of
 
 MAX_BYTES = 32 * 2**20  # for each env
 ROW_OVERHEAD_BYTES = 64
 
 
-@dataclass(slots=True)
-class StepRows:
+@dataclass
+class StepRows(EndFlags):
     """R steps of any envs. Observations are (R, d), and the rest (R,) unless it says otherwise."""
 
     clock: Array  # counts the calls of step, over all envs
@@ -36,19 +36,11 @@ class StepRows:
         return len(self.clock)
 
     def __getitem__(self, rows: Any) -> "StepRows":
-        return StepRows(*(getattr(self, name)[rows] for name in self.__slots__))
+        return StepRows(*(getattr(self, name)[rows] for name in self.__dataclass_fields__))
 
     @classmethod
     def joined(cls, pieces: list["StepRows"]) -> "StepRows":
-        return cls(*(np.concatenate([getattr(piece, name) for piece in pieces]) for name in cls.__slots__))
-
-    @property
-    def ended(self) -> Array:
-        return self.terminated | self.truncated
-
-    @property
-    def timed_out(self) -> Array:
-        return self.truncated & ~self.terminated
+        return cls(*(np.concatenate([getattr(piece, name) for piece in pieces]) for name in cls.__dataclass_fields__))
 
 
 class History:

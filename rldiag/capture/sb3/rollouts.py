@@ -14,7 +14,7 @@ from rldiag.capture.sb3.rows import Unreadable, merged
 from rldiag.capture.torch.modules import eager, untouched
 from rldiag.evidence.arrays import FLOAT32_EPS, Array, Parts, as_parts, identical, stack, to_numpy
 from rldiag.evidence.rollout import BufferRows, Rollout
-from rldiag.evidence.steps import Step, flags_of
+from rldiag.evidence.steps import EndFlags, Step, flags_of
 
 # How many final observations are valued twice, alone and in a batch, to measure the critic's rounding.
 NOISE_PROBES = 3
@@ -49,7 +49,7 @@ class Row:
 
 
 @dataclass
-class Truth:
+class Truth(EndFlags):
     """What the env did, and what the critic makes of the observations that have no row. Arrays are (T, N)."""
 
     rows: list[Row]
@@ -137,10 +137,10 @@ def rollout_of(model: Any, truth: Truth, index: int, thinning: int) -> Rollout:
         for name in ("advantages", "values", "returns", "rewards", "episode_starts")
     }
     values = _values(rows, stored["values"])
-    ended = truth.terminated | truth.truncated
+    ended = truth.ended
     following = np.concatenate([values[1:], truth.values_after[None]])
     overwritten = np.zeros_like(ended)
-    for row, env in np.argwhere(truth.truncated & ~truth.terminated):
+    for row, env in np.argwhere(truth.timed_out):
         overwritten[row, env] = rows[row].step.endings[env].original is not None
     return Rollout(
         rewards=np.array([row.step.rewards for row in rows], dtype=np.float64),

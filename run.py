@@ -19,6 +19,8 @@ PYTHON = str(BIN / "python")
 # Put ahead of .venv's own packages, for a second run of the tests.
 OLD_FOLDER = VENV / "old-versions"
 OLD_VERSIONS = ("stable-baselines3==2.3.2", "sb3-contrib==2.3.0", "gymnasium==0.29.1")
+# It asks for pandas 2, and what the tests use of it runs on pandas 3.
+TIANSHOU = "tianshou==2.1.0"
 NBVAL = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=120"]
 
 
@@ -37,7 +39,7 @@ def run(*command: str, **variables: str) -> int:
 
 def install() -> None:
     wanted = b"".join((ROOT / name).read_bytes() for name in ("pyproject.toml", "constraints.txt"))
-    digest = hashlib.sha256(wanted + bytes(ROOT) + repr(OLD_VERSIONS).encode()).hexdigest()
+    digest = hashlib.sha256(wanted + bytes(ROOT) + repr((OLD_VERSIONS, TIANSHOU)).encode()).hexdigest()
     stamp = VENV / "rldiag-installed"
     if stamp.exists() and stamp.read_text() == digest:
         return
@@ -45,7 +47,7 @@ def install() -> None:
     venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
     pip = [PYTHON, "-m", "pip", "install", "--quiet", "--no-compile"]
     old = ["--no-deps", "--upgrade", "--target", str(OLD_FOLDER), *OLD_VERSIONS]
-    if run(*pip, "-c", "constraints.txt", "-e", ".[lab,dev]") or run(*pip, *old):
+    if run(*pip, "-c", "constraints.txt", "-e", ".[lab,dev]") or run(*pip, "--no-deps", TIANSHOU) or run(*pip, *old):
         sys.exit("The install failed; pip's message is above. Run the same command to try again.")
     stamp.write_text(digest)
 
@@ -64,7 +66,7 @@ def test(extra: list[str]) -> int:
         "tests and notebooks": [*pytest, *NBVAL, "tests", "notebooks"],
     }
     failed = [name for name, command in steps.items() if run(*command, OMP_NUM_THREADS="1")]
-    without_notebooks = ["tests", "--ignore=tests/test_in_browser.py"]
+    without_notebooks = ["tests", "--ignore=tests/test_in_browser.py", "--ignore=tests/frameworks"]
     if run(*pytest, *without_notebooks, OMP_NUM_THREADS="1", PYTHONPATH=str(OLD_FOLDER)):
         failed.append(f"tests on {', '.join(OLD_VERSIONS)}")
     if failed:

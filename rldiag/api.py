@@ -17,8 +17,10 @@ from rldiag.capture.arrays import rollout_from_arrays
 from rldiag.capture.locations import running_line
 from rldiag.checks import evaluation_curves
 from rldiag.checks.engine import Engine
+from rldiag.checks.sampled.check import table_of as table_of_targets
 from rldiag.evidence import archive, tidy
 from rldiag.evidence.run import Run
+from rldiag.evidence.targets import Targets
 from rldiag.findings import counted
 from rldiag.recording import DEFAULT_BUDGET_MB, Recording
 from rldiag.report import Report
@@ -46,14 +48,15 @@ def watch(
         raise ValueError(f"budget_mb must be a positive number of megabytes, but it is {budget_mb!r}.")
     if model is not None and eval_env is not None:
         _require_env(eval_env, "eval_env")
+    from rldiag import watching
     from rldiag.capture.session import Session
 
     @contextmanager
-    def watching(recording: Recording) -> Iterator[Recording]:
-        with Session(partial(Engine, recording), model):
+    def watched(recording: Recording) -> Iterator[Recording]:
+        with watching.program(recording) if model is None else Session(partial(Engine, recording), model):
             yield recording
 
-    return watching(Recording(budget_mb))
+    return watched(Recording(budget_mb))
 
 
 def check(subject: Any) -> Report:
@@ -190,6 +193,7 @@ def to_dataframe(subject: Any) -> pd.DataFrame:
     if not isinstance(evidence, Recording):
         raise TypeError(f"subject must be an SB3 buffer, a model with one or a recording, but it is {_kind(evidence)}.")
     tables = [*map(tidy.of_rollout, evidence.rollouts), *map(tidy.of_transitions, evidence.transitions)]
+    tables += [table_of_targets(piece) for learner in evidence.learners for piece in learner.kept(Targets)]
     return pd.concat(tables, ignore_index=True) if tables else pd.DataFrame()
 
 

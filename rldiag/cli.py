@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
-from functools import partial
 from pathlib import Path
 
 import click
@@ -12,7 +11,6 @@ import click
 from rldiag import api
 from rldiag import lab as notebooks
 from rldiag.checks.catalog import faults
-from rldiag.checks.engine import Engine
 from rldiag.recording import Recording
 from rldiag.report import Report
 from rldiag.views import explanations
@@ -95,10 +93,12 @@ def check(path: Path, json_file: Path | None, html_file: Path | None) -> None:
 @html_option
 @click.option("--updates", type=click.IntRange(min=1), help="Stop the script after this many updates.")
 @click.option("--save", "saved", type=FILE, help="Also save the recording, to step through in a notebook.")
-@click.argument("script", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module's name, as for python -m.")
+@click.argument("script")
 @click.argument("arguments", nargs=-1, type=click.UNPROCESSED)
 def run(
-    script: Path,
+    script: str,
+    is_module: bool,
     arguments: tuple[str, ...],
     updates: int | None,
     saved: Path | None,
@@ -106,17 +106,22 @@ def run(
     html_file: Path | None,
 ) -> None:
     """Run a training script as it stands, and audit it. Whatever follows SCRIPT is passed to it."""
+    from rldiag import watching
     from rldiag.capture import script as scripts
-    from rldiag.capture.session import Session
 
+    if is_module and not scripts.can_import(script):
+        raise BadInput(f"No module named {script!r} can be imported from {Path.cwd()}.")
+    if not (is_module or Path(script).is_file()):
+        problem = "is a folder" if Path(script).is_dir() else "doesn't exist"
+        raise BadInput(f"The script {script!r} {problem}. For a module, use -m.")
     # The script may change the working folder.
     saved, json_file, html_file = (path and path.resolve() for path in (saved, json_file, html_file))
     for path in filter(None, (saved, json_file, html_file)):
         if not path.parent.is_dir():
             raise BadInput(f"{path} can't be written, because its folder doesn't exist.")
     streams, recording = (sys.stdout, sys.stderr), Recording()
-    recording.program, session = script.name, Session(partial(Engine, recording), max_updates=updates)
-    failure, recording.remarks = scripts.run(script, arguments, session)
+    recording.program, program = Path(script).name, script if is_module else Path(script)
+    failure, recording.remarks = scripts.run(program, arguments, watching.program(recording, updates))
     sys.stdout, sys.stderr = streams
     click.echo()
     status = deliver(api.check(recording), json_file, html_file)

@@ -26,6 +26,7 @@ class Fault:
     unless: str  # when the behaviour is legitimate
     notebook: str
     within: str = "at"  # "at 3 of 4 episode ends", "in 1 of 2 files"
+    spoils: tuple[str, ...] = ()  # the codes that would be its mere effects, and can't be judged beside it
 
 
 @saved("Finding")
@@ -92,6 +93,7 @@ class Outcome:
     not_examined: dict[Stage, str] = field(default_factory=lambda: dict.fromkeys(STAGES, "nothing was recorded"))
     unverified: str = ""  # why what had to be compared never was
     idle: bool = False
+    recovered: dict[str, float] = field(default_factory=dict)  # gamma, gae_lambda, n_steps, reward_scale: those found
 
     @property
     def examined(self) -> list[Stage]:
@@ -118,4 +120,4 @@ def labelled(label: str, text: str) -> str:
 
 
 def counted(number: int, plural: str) -> str:
-    return f"{number:,} {re.sub(r's(?= with|$)', '', plural, count=1) if number == 1 else plural}"
+    return f"{number:,} {re.sub(r's(?= with| of|$)', '', plural, count=1) if number == 1 else plural}"

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from rldiag.evidence import decisions, evaluation  # noqa: F401 (their classes must be known before a file is read)
+from rldiag.evidence import decisions, evaluation, targets  # noqa: F401 (their classes must be known before a file is read)
 from rldiag.evidence.feed import STAGES, Stage
 from rldiag.evidence.logged import EvaluationLog, Readings
 

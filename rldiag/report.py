@@ -26,6 +26,7 @@ class Report:
         self.crashed: list[Crashed] = whole.crashed
         self.examined: set[str] = set(whole.examined)
         self.not_examined: dict[str, str] = dict(whole.not_examined.items())
+        self.recovered: dict[str, float] = whole.recovered
 
     @property
     def learners(self) -> list["Report"]:
@@ -95,7 +96,7 @@ class Report:
 
 
 def _document_of(outcome: Outcome) -> dict[str, Any]:
-    names = ("ok", "subject", "examined", "not_examined", "seen", "remarks")
+    names = ("ok", "subject", "examined", "not_examined", "recovered", "seen", "remarks")
     lists = {name: list(map(asdict, getattr(outcome, name))) for name in ("passed", "skipped", "crashed")}
     return {
         **{name: getattr(outcome, name) for name in names},

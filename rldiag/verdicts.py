@@ -58,6 +58,11 @@ def _together(parts: list[Outcome]) -> Outcome:
         skipped=list({skip.code: skip for skip in skips if skip.code not in {*taken, *crashed, *passed}}.values()),
         crashed=list(crashed.values()) or [crash for part in parts for crash in part.crashed][:1],
         seen=dict(seen),
+        recovered={
+            name: value
+            for name, value in parts[0].recovered.items()
+            if all(part.recovered.get(name) == value for part in parts)
+        },
         subject=f"{len(parts)} learners",
         not_examined={stage: missing[stage] for stage in STAGES if stage in missing},
         unverified="; ".join(f"{part.subject} wasn't examined" for part in unverified),

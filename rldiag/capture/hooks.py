@@ -16,6 +16,7 @@ from typing import Any
 Around = Callable[..., Any]
 When = Callable[[Any], bool]
 
+ANY_THREAD = -1
 _open: set["Hooks"] = set()
 _awaiting: set[type] = set()  # the classes that tell us of their new subclasses
 
@@ -27,7 +28,7 @@ class _Hook:
         self.hooks, self.inner, self.around, self.when = hooks, inner, around, when
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None or not self.when(instance) or self.hooks.thread != threading.get_ident():
+        if instance is None or not self.when(instance) or self.hooks.thread not in (threading.get_ident(), ANY_THREAD):
             return self.inner.__get__(instance, owner)
         return _Intercepted(self, instance, self.inner.__get__(instance, owner))
 
@@ -57,10 +58,10 @@ class _Intercepted:
 
 
 class Hooks:
-    """A set of hooks, which see the calls of the thread that made them. Sets may overlap in any order."""
+    """A set of hooks, which see one thread's calls: by default, their maker's. Sets may overlap in any order."""
 
-    def __init__(self) -> None:
-        self.thread: int | None = threading.get_ident()
+    def __init__(self, thread: int | None = None) -> None:
+        self.thread: int | None = threading.get_ident() if thread is None else thread
         self._placed: set[tuple[type, str, Around]] = set()
         self._spied: list[type] = []
         self._awaited: list[tuple[type, str, Around, When]] = []
@@ -83,6 +84,10 @@ class Hooks:
         """Hook the definition of a method that `instance` uses, if its class has one."""
         if definer := next((cls for cls in type(instance).__mro__ if name in vars(cls)), None):
             self._place(definer, name, around, when)
+
+    def on_definition(self, cls: type, name: str, around: Around, when: When) -> None:
+        """Hook the one definition of a method that `cls` has."""
+        self._place(cls, name, around, when)
 
     def on_attribute_reads(self, base: type, getter: Callable[[Any, str], Any]) -> None:
         """This slows every instance of `base`, so keep it brief."""
@@ -129,7 +134,7 @@ class Gate:
 
 def _subclass_made(base: Any, cls: type, **options: Any) -> None:
     super(base, cls).__init_subclass__(**options)
-    for hooks in _open:
+    for hooks in list(_open):
         for family, name, around, when in hooks._awaited:
             if family is base:
                 hooks._place(cls, name, around, when)

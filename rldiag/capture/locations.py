@@ -6,12 +6,12 @@ import linecache
 import re
 import sys
 import sysconfig
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from types import FrameType
-from typing import Any
+from types import CodeType, FrameType
+from typing import Any, NamedTuple
 
 # These may be installed from a checkout, outside any site-packages.
 LIBRARIES = {"rldiag", "stable_baselines3", "sb3_contrib", "gymnasium", "torch"}
@@ -37,6 +37,40 @@ def _user_frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+class Site(NamedTuple):
+    """One instruction, in the nearest code that is neither torch's nor ours."""
+
+    code: CodeType
+    instruction: int
+    line: int
+    is_users: bool
+    in_distribution: bool  # it called `torch.distributions`
+
+    def location(self) -> str | None:
+        """In a library's code, that of the user's line which is running now."""
+        return _text(self.code.co_filename, self.line) if self.is_users else running_line()
+
+
+_kinds: dict[str, str] = {}  # by file
+
+
+def running_site() -> Site:
+    frame, in_distribution = sys._getframe(2), False
+    while True:
+        if (kind := _kinds.get(file := frame.f_code.co_filename)) is None:
+            kind = _kinds[file] = _kind_of(file, str(frame.f_globals.get("__name__")))
+        if kind in ("user", "library") or frame.f_back is None:
+            return Site(frame.f_code, frame.f_lasti, frame.f_lineno, kind == "user", in_distribution)
+        frame, in_distribution = frame.f_back, in_distribution or kind == "distribution"
+
+
+def _kind_of(file: str, module: str) -> str:
+    if module.startswith("torch.distributions"):
+        return "distribution"
+    is_plumbing = module.partition(".")[0] == "torch" or module.startswith("rldiag.capture")
+    return "plumbing" if is_plumbing else "user" if _is_users(file, module) else "library"
+
+
 def running_line() -> str | None:
     return next((_text(frame.f_code.co_filename, frame.f_lineno) for frame in _user_frames()), None)
 
@@ -54,16 +88,37 @@ def line_filling(path: str) -> str | None:
     """The statement, in the files now running, that puts numbers into a variable such as `agent.notes['r']`."""
     files = dict.fromkeys(frame.f_code.co_filename for frame in _user_frames())
     for name in reversed(re.findall(r"[A-Za-z_]\w*", path)):
-        writes = [(rank, file, line) for file in files for written, rank, line in _writes(file) if written == name]
+        writes = [
+            (rank, file, line) for file in files for written, rank, line in _writes(_source(file)) if written == name
+        ]
         if writes:
             return _text(*max(writes, key=lambda write: write[0])[1:])
     return None
 
 
-def _writes(file: str) -> Iterator[tuple[str, tuple[bool, int], int]]:
+def line_spoiling(is_spoiled: Callable[[Any], bool]) -> tuple[str, str] | None:
+    """Of the variables of the running function that hold such a value, the one that was assigned first, and where."""
+    for frame in _user_frames():
+        names, file = {name for name, value in frame.f_locals.items() if is_spoiled(value)}, frame.f_code.co_filename
+        lines = range(frame.f_code.co_firstlineno, frame.f_lineno + 1)
+        latest = {
+            name: line for name, _, line in sorted(_writes(_source(file)), key=lambda write: write[2]) if line in lines
+        }
+        if assigned := names & latest.keys():
+            return (name := min(assigned, key=latest.__getitem__)), _text(file, latest[name])
+    return None
+
+
+def _source(file: str) -> str:
+    return "".join(linecache.getlines(file))
+
+
+@lru_cache(maxsize=16)
+def _writes(source: str) -> list[tuple[str, tuple[bool, int], int]]:
     """The name written to, a rank that favours filling over assigning and then deep nesting, and the line."""
+    writes = []
     with suppress(SyntaxError):  # A notebook's magics are no Python.
-        for node in ast.walk(ast.parse("".join(linecache.getlines(file)))):
+        for node in ast.walk(ast.parse(source)):
             targets: list[ast.expr] = []
             match node:
                 case ast.Expr(ast.Call(ast.Attribute(owner), [_, *_])) | ast.AugAssign(owner):
@@ -72,4 +127,5 @@ def _writes(file: str) -> Iterator[tuple[str, tuple[bool, int], int]]:
                     targets = [part for whole in assigned for part in getattr(whole, "elts", [whole])]
             for target in targets:
                 for name in re.findall(r"[A-Za-z_]\w*", re.sub(r"\[[^'\]]*\]", "", ast.unparse(target))):
-                    yield name, (isinstance(target, ast.Subscript), node.col_offset), node.lineno  # type: ignore[attr-defined]
+                    writes.append((name, (isinstance(target, ast.Subscript), node.col_offset), node.lineno))  # type: ignore[attr-defined]
+    return writes

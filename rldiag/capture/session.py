@@ -2,96 +2,119 @@
 
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache
+from functools import partial
+from types import FrameType
 from typing import TYPE_CHECKING, Any
-
-import wrapt
 
 from rldiag.capture.envs.recorder import EnvRecorder
 from rldiag.capture.envs.track import Track
+from rldiag.capture.imports import when_imported
+from rldiag.capture.locations import running_line
 from rldiag.capture.loop.tap import LoopTap
+from rldiag.capture.updates.expectations import OF_UPDATES
 from rldiag.evidence.episodes import Cast, Episode, FinalObservation
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.rollout import Rollout
 from rldiag.evidence.steps import Step
+from rldiag.evidence.targets import Targets
 from rldiag.evidence.transitions import Transitions
 
 if TYPE_CHECKING:
     from rldiag.capture.sb3.adapter import Adapter
+    from rldiag.capture.updates.tap import Torch, UpdateTap
 
-_open: list["Session"] = []
+NO_ENV_IN_THREAD = (
+    "an optimiser steps in a thread or process that steps no Gymnasium env, and rldiag follows a learner only where "
+    "one thread does both"
+)
 
 
 class Enough(BaseException):
     """Raised inside a script to stop it. Its own `except Exception` mustn't catch this."""
 
 
-@cache
-def _await(module: str) -> None:
-    """Importing a framework ourselves would cost seconds, and might come before the program's own settings."""
-
-    def imported(_: Any) -> None:
-        for session in _open:
-            session.attach(module)
-
-    wrapt.register_post_import_hook(imported, module)
+def _outside_the_block() -> FrameType | None:
+    """The caller of the code that began to watch. From there out, frames are a test runner's or a kernel's."""
+    frame, ours = sys._getframe(1), ("rldiag.capture.", "rldiag.api", "rldiag.watching", "contextlib")
+    while frame.f_back and str(frame.f_globals.get("__name__")).startswith(ours):
+        frame = frame.f_back
+    return frame.f_back
 
 
 class Session:
-    """It watches one SB3 model; or, given none, the program's own loop and every model that it uses."""
+    """In one thread, it watches one SB3 model; or, given none, the program's own loop and every model that it uses."""
 
-    def __init__(self, new_feed: Callable[[], Feed], model: Any = None, max_updates: int | None = None) -> None:
-        self._new_feed, self._model, self._max_updates = new_feed, model, max_updates
+    def __init__(
+        self, new_feed: Callable[[], Feed], model: Any = None, max_updates: int | None = None, is_guest: bool = False
+    ) -> None:
+        """A guest's thread began before it, and has no frames but the program's."""
+        self._new_feed, self._model, self._max_updates, self._is_guest = new_feed, model, max_updates, is_guest
         self.models: Adapter | None = None
         self.updates, self._updating = 0, False
-        self._attached: set[str] = set()
+        self._torch: Torch | None = None
+        self._told: UpdateTap | None = None  # of the backward pass or optimiser step in progress
+        self._steps_with_no_env = False
 
     def __enter__(self) -> "Session":
         self._thread, self._undo = threading.get_ident(), ExitStack()
+        self._outside = None if self._is_guest else _outside_the_block()
         self.recorder = EnvRecorder(self)
         self._undo.callback(self._safely, self.recorder.close)
         self._loop = LoopTap(self._new_feed, self.recorder) if self._model is None else None
-        if self._loop is not None:
-            self._undo.callback(self._safely, self._loop.close)
-        _open.append(self)
-        for module in ("torch", "stable_baselines3"):
-            self.attach(module) if module in sys.modules else _await(module)
+        self._undo.callback(when_imported("torch", partial(self._safely, self._attach_to_torch)))
+        self._undo.callback(when_imported("stable_baselines3", partial(self._safely, self._attach_to_sb3)))
         return self
 
-    def __exit__(self, *raised: object) -> None:
-        _open.remove(self)
-        self._undo.close()
-
-    def attach(self, module: str) -> None:
-        if module not in self._attached:
-            self._attached.add(module)
-            self._safely(self._attach_to_torch if module == "torch" else self._attach_to_sb3)
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        finished = error is None or (isinstance(error, SystemExit) and not error.code)
+        with self._undo:
+            if self.models is not None:
+                self._safely(self.models.close, finished)
+            if self._loop is not None:
+                self._safely(self._loop.close, finished)
+                if self._is_guest and self._steps_with_no_env and not self.updates:
+                    self._loop.feed.idle = False
+                    self._loop.feed.expect(NO_ENV_IN_THREAD, Rollout, Targets)
+        self._outside = self._torch = self._told = None
 
     def _attach_to_torch(self) -> None:
-        from rldiag.capture.torch import optimisers
+        from rldiag.capture.torch.events import Events
+        from rldiag.capture.torch.tracer import Tracer
+        from rldiag.capture.updates.tap import Torch
 
-        self._undo.enter_context(optimisers.watching(self._optimiser_step))
+        tracer = Tracer(self.recorder.gate, self._thread, self._update_crashed, self._differentiated)
+        events = Events(self, self._thread)
+        self._torch = Torch(tracer, self._outside, events.notice_pairings, weakref.WeakKeyDictionary())
+        self._undo.callback(self._safely, tracer.close)
+        self._undo.callback(self._safely, events.close)
         if self._loop is not None:
-            self._loop.attach_to_torch()
+            self._loop.attach_to_torch(self._torch)
 
     def _attach_to_sb3(self) -> None:
         from rldiag.capture.sb3.adapter import Adapter
 
-        self.models = Adapter(self._new_feed, self.recorder, self._model, self._loop)
-        self._undo.callback(self._safely, self.models.close)
+        assert self._torch is not None
+        self.models = Adapter(self._new_feed, self.recorder, self._torch, self._model, self._loop)
 
-    def _safely(self, action: Callable[[], None]) -> None:
+    def _safely(self, action: Callable[..., None], *arguments: Any) -> None:
         try:
-            action()
+            action(*arguments)
         except Exception as error:
             self.crashed(error)
 
-    def crashed(self, error: Exception) -> None:
+    @property
+    def _feed(self) -> Feed:
         tap = self.models and (self.models.running or (None if self._loop else self.models.latest))
-        feed = tap.feed if tap else self._loop.feed if self._loop else self._new_feed()
-        feed.crashed("recording the run", error, Rollout, Transitions, Episode, Cast, FinalObservation)
+        return tap.feed if tap else self._loop.feed if self._loop else self._new_feed()
+
+    def crashed(self, error: Exception) -> None:
+        self._feed.crashed("recording the run", error, Rollout, Transitions, Targets, Episode, Cast, FinalObservation)
+
+    def _update_crashed(self, error: Exception) -> None:
+        self._feed.crashed("following the update", error, Targets, *OF_UPDATES, *([Rollout] * bool(self._own_loop)))
 
     @property
     def _own_loop(self) -> LoopTap | None:
@@ -105,7 +128,8 @@ class Session:
         wanted = self.models is not None and self.models.before_use(track, env, steps)
         if self._loop is None:
             return wanted
-        return ((loop := self._own_loop) is not None and loop.before_use(track, env, steps)) or wanted
+        has_models = self.models is not None and self.models.latest is not None
+        return ((loop := self._own_loop) is not None and loop.before_use(track, env, steps, has_models)) or wanted
 
     def stepped(self, track: Track, step: Step, infos: Any) -> None:
         if self.models is not None:
@@ -114,6 +138,10 @@ class Session:
             loop.stepped(track, step)
         track.news.clear()
 
+    def glanced(self, track: Track, env: Any, action: Any, result: Any) -> None:
+        if (loop := self._own_loop) is not None:
+            loop.glanced(track, env, action, result)
+
     def was_reset(self, track: Track, mask: Any) -> None:
         if self.models is not None:
             self.models.was_reset(track)
@@ -121,15 +149,52 @@ class Session:
             loop.was_reset(track, mask)
         track.news.clear()
 
-    def _optimiser_step(self, optimiser: Any, rate: float) -> None:
-        if self.recorder.gate.busy or threading.get_ident() != self._thread or not self.recorder.calls:
-            return
-        self.updates += not self._updating
-        self._updating = True
+    def _find_learner(self, optimiser: Any) -> None:
+        running, self._told = self.models and self.models.running, None
         try:
-            if self.models is not None and self.models.running is not None:
-                self.models.running.optimiser_stepped(rate)
-            elif self._loop is not None:
-                self._loop.optimiser_stepped(optimiser, rate)
+            if not self.recorder.gate.busy and (owner := running or self._loop):
+                self._told = owner.updating(optimiser)
         except Exception as error:
             self.crashed(error)
+
+    def _tell(self, event: str, *arguments: Any) -> None:
+        try:
+            if self._told is not None:
+                getattr(self._told, event)(*arguments)
+        except Exception as error:
+            self._update_crashed(error)
+
+    def before_backward(self, loss: Any, inputs: Any, by_function: bool = False) -> None:
+        self._find_learner(None)
+        self._tell("before_backward", loss, inputs, by_function)
+
+    def _differentiated(self, losses: Any) -> None:
+        for loss in losses if isinstance(losses, list | tuple) else [losses]:
+            self.before_backward(loss, None, by_function=True)
+
+    def after_backward(self) -> None:
+        self._tell("after_backward")
+
+    def before_optimiser_step(self, optimiser: Any, has_closure: bool) -> None:
+        self._find_learner(optimiser)
+        self._steps_with_no_env |= self._told is None
+        if self._told is not None:
+            self.updates += not self._updating
+            self._updating = True
+        self._tell("before_optimiser_step", optimiser, has_closure)
+
+    def after_optimiser_step(self, optimiser: Any) -> None:
+        self._tell("after_optimiser_step", optimiser)
+
+    def optimiser_grew(self, optimiser: Any) -> None:
+        if self._torch is not None and len(optimiser.param_groups) == 1:
+            self._torch.made_at[optimiser] = running_line()
+            if self._loop is not None:
+                self._safely(self._loop.optimiser_made, optimiser.param_groups[0]["params"])
+
+    def pairing(self) -> None:
+        self._tell("trace_a_copy")
+
+    def loading(self, module: Any, state: Any) -> None:
+        if self._torch is not None:
+            self._safely(self._torch.copied_onto_itself.loading, module, state)

@@ -1,12 +1,11 @@
-"""Does a loop train on steps that never happened, or on targets that stop at a time limit?"""
+"""Does a loop train on steps that never happened?"""
 
 import pandas as pd
 
-from rldiag.checks.advantages.mistakes import TRUNCATION_AS_TERMINATION
 from rldiag.checks.catalog import check
 from rldiag.checks.ledger import Ledger, Sighting
 from rldiag.evidence.arrays import brief
-from rldiag.evidence.updates import BareTargets, ResetRows
+from rldiag.evidence.updates import ResetRows
 from rldiag.findings import Fault
 
 AUTORESET_STEP_STORED = Fault(
@@ -18,6 +17,7 @@ AUTORESET_STEP_STORED = Fault(
     unless="",
     notebook="09_your_own_loop",
 )
+RESET_TRAINED = "a step that only reset the env is trained on as a transition"
 
 
 @check("update", ResetRows, [AUTORESET_STEP_STORED])
@@ -32,13 +32,4 @@ def examine(rows: ResetRows, ledger: Ledger) -> None:
         "env did": f"ignored the action, and went from the final {finals[0]} to a new {firsts[0]}",
         "proof": "the row reaches the network, and nothing masks it out of the loss",
     }
-    summary = "a step that only reset the env is trained on as a transition"
-    ledger.found(AUTORESET_STEP_STORED, Sighting(summary, len(calls), details, evidence))
-
-
-@check("targets", BareTargets, [TRUNCATION_AS_TERMINATION])
-def examine_targets(targets: BareTargets, ledger: Ledger) -> None:
-    proof = f"in a minibatch, `{targets.name}` equals the reward at both kinds of ending, and nowhere else"
-    summary = "the memory keeps the two endings apart, but the target has no bootstrap"
-    evidence = pd.DataFrame([{"targets": targets.name, "time_limits_in_batch": targets.rows}])
-    ledger.found(TRUNCATION_AS_TERMINATION, Sighting(summary, targets.rows, {"proof": proof}, evidence))
+    ledger.found(AUTORESET_STEP_STORED, Sighting(RESET_TRAINED, len(calls), details, evidence))

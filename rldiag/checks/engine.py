@@ -12,6 +12,7 @@ from rldiag.evidence.decisions import Decision
 from rldiag.evidence.feed import STAGES, Feed, Stage
 from rldiag.evidence.rollout import Rollout
 from rldiag.evidence.saved import KEEP_FIRST
+from rldiag.evidence.targets import Targets
 from rldiag.findings import Crashed, Finding, Outcome, Passed, Skipped
 from rldiag.recording import Learner, Recording
 
@@ -37,8 +38,11 @@ class Engine(Feed):
         self._failed: dict[Check, str] = {}  # the part of `_crashes` that each is
         self._pieces = self._held_steps = self._held_bytes = 0
 
-    def count_mistakes(self, rollout: Rollout, search: bool) -> int | None:
-        return self._counter.count(rollout, search)
+    def count_mistakes(self, rollout: Rollout, most: int) -> int | None:
+        return self._counter.count(rollout, most)
+
+    def withdraw(self) -> None:
+        self._recording.learners.remove(self._learner)
 
     def add(self, evidence: Any) -> None:
         kind, place = type(evidence), self._pieces
@@ -52,7 +56,7 @@ class Engine(Feed):
                 self._run(check, {place: evidence}, self._ledger)
             else:
                 self._held[check][place] = evidence
-                self._held_bytes += size_in_bytes(evidence) if kind in (Rollout, Decision) else 0
+                self._held_bytes += size_in_bytes(evidence) if isinstance(evidence, Rollout | Decision) else 0
                 self._held_steps += evidence.rewards.size if kind is Rollout else 1
         if self._held_steps >= BATCH_STEPS or self._held_bytes >= self.budget_bytes / 4:
             self.catch_up()
@@ -88,6 +92,7 @@ class Engine(Feed):
         listed = [check for check in self._examiners if check.kind in self._fed or check.kind in self._absences]
         spoiled = {check: part for part, crash in self._crashes.items() for check in listed if check.kind in crash[2]}
         spoiled |= self._failed
+        ledger.set_effects_aside()
         findings = ledger.findings()
         crashed = self._crashed(spoiled, findings)
         # Where several checks serve one code, the reason is that of the one that came nearest to examining it.
@@ -116,6 +121,7 @@ class Engine(Feed):
             subject=self.subject,
             not_examined=missing,
             unverified=self._unverified(missing),
+            recovered=dict(ledger.recovered),
             idle=self.idle and not (findings or crashed),
         )
 
@@ -124,7 +130,7 @@ class Engine(Feed):
 
     def _nearness(self, check: Check) -> tuple[bool, ...]:
         applies = self._absences.get(check.kind, (True,))[0]
-        return check.kind in self._fed, applies, check.stage in self.required[:1], check.kind is Rollout
+        return check.kind in self._fed, applies, check.stage in self.required[:1], check.kind in (Rollout, Targets)
 
     def _skips(self, check: Check, ledger: Ledger) -> list[Skipped]:
         if check.kind not in self._fed:

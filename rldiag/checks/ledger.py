@@ -35,6 +35,7 @@ class Ledger:
     skips: dict[str, Skipped] = field(default_factory=dict)
     chances: Counter[str] = field(default_factory=Counter)
     sightings: dict[str, Sighting] = field(default_factory=dict)
+    recovered: dict[str, float] = field(default_factory=dict)  # the settings that the targets were last found to follow
     comparisons: int = 0  # by all checks together
     location: str | None = None  # of the evidence at hand
 
@@ -69,6 +70,13 @@ class Ledger:
             return False
         known.count += count
         return True
+
+    def set_effects_aside(self) -> None:
+        """One cause gives one finding."""
+        for cause in [self.faults[code] for code in self.sightings]:
+            for code in cause.spoils:
+                if self.sightings.pop(code, None) is not None:
+                    self.chances[code], self.skips[code] = 0, Skipped(code, f"{cause.code} spoils the numbers for it")
 
     def findings(self) -> list[Finding]:
         """The gravest first, and then the commonest."""

@@ -1,13 +1,13 @@
-"""Outside training, does a recurrent policy get its own state back, cleared at each episode's start?"""
+"""Does a recurrent policy get its own state back, cleared at each episode's start?"""
 
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pandas as pd
 
 from rldiag.checks.catalog import check
 from rldiag.checks.ledger import EVIDENCE_ROWS, Ledger, Sighting
-from rldiag.evidence.decisions import Decision, StatefulCall
+from rldiag.evidence.decisions import Decision, StatefulCall, TrainingCall, TrainingDecision
 from rldiag.findings import Fault, counted
 
 BATCH_MISMATCH = Fault(
@@ -43,29 +43,48 @@ NO_CHANCE = {
 }
 
 
+# A loop of the user's own has no predict.
+OWN_FIXES = {
+    BATCH_MISMATCH: "give the layer its input as (1, envs, features), or (envs, 1, features) with batch_first=True",
+    STATE_DROPPED: "pass the state back at the next step: output, state = lstm(input, state)",
+    STATE_NOT_RESET: "zero an env's state where its episode begins: state = state * (1 - done)",
+}
+
+
+def _worded(fault: Fault, is_own: bool) -> Fault:
+    return replace(fault, fix=OWN_FIXES[fault]) if is_own else fault
+
+
+@check("update", TrainingCall, [BATCH_MISMATCH])
 @check("evaluation", StatefulCall, [BATCH_MISMATCH])
 def examine_call(call: StatefulCall, ledger: Ledger) -> None:
+    is_own = isinstance(call, TrainingCall)
     ledger.examined(BATCH_MISMATCH, 1)
-    if call.states == call.observations:
+    if call.states == call.observations or (is_own and ledger.count_if_well_known(BATCH_MISMATCH, 1)):
         return
     summary = f"a state for {counted(call.states, 'envs')} comes with {counted(call.observations, 'observations')}"
     silent = "no error: the observations were read as consecutive steps, through one state"
-    details = {"first at": f"predict call {call.call}", "effect": call.error or silent}
-    ledger.found(BATCH_MISMATCH, Sighting(summary, 1, details, pd.DataFrame([asdict(call)]).drop(columns="location")))
+    details = {"first at": _call_in_words(call.call, is_own), "effect": call.error or silent}
+    ledger.found(
+        _worded(BATCH_MISMATCH, is_own),
+        Sighting(summary, 1, details, pd.DataFrame([asdict(call)]).drop(columns="location")),
+    )
 
 
+@check("update", TrainingDecision, NO_CHANCE, takes="batches")
 @check("evaluation", Decision, NO_CHANCE, takes="batches")
 def examine_decisions(decisions: Sequence[Decision], ledger: Ledger) -> None:
+    is_own = isinstance(decisions[0], TrainingDecision)
     with_history = [decision for decision in decisions if decision.has_history]
     starts = sum(decision.first_step for decision in with_history)
     ledger.examined(STATE_NOT_RESET, starts)
     ledger.examined(STATE_DROPPED, len(with_history) - starts)
     if lost := [decision for decision in decisions if decision.dropped]:
-        summary = "predict doesn't act from the state that it last returned"
-        ledger.found(STATE_DROPPED, _sighting(summary, lost, "went on with the episode"))
+        summary = f"{'the policy' if is_own else 'predict'} doesn't act from the state that it last returned"
+        ledger.found(_worded(STATE_DROPPED, is_own), _sighting(summary, lost, "went on with the episode"))
     if kept := [decision for decision in decisions if decision.not_reset]:
         summary = "the last episode's state is carried into the next"
-        ledger.found(STATE_NOT_RESET, _sighting(summary, kept, "began a new episode"))
+        ledger.found(_worded(STATE_NOT_RESET, is_own), _sighting(summary, kept, "began a new episode"))
 
 
 def given(decision: Decision) -> str:
@@ -77,13 +96,17 @@ def given(decision: Decision) -> str:
         "other": "another state than the one that it last returned for this env",
     }[decision.state]
     flag = "no episode_start" if decision.flagged is None else f"episode_start={decision.flagged}"
-    return f"{state}, and {flag}"
+    return state if isinstance(decision, TrainingDecision) else f"{state}, and {flag}"
+
+
+def _call_in_words(call: int, is_own: bool) -> str:
+    return f"call {call:,} of step" if is_own else f"predict call {call}"
 
 
 def _sighting(summary: str, decisions: list[Decision], env_did: str) -> Sighting:
     first = decisions[0]
     details = {
-        "first at": f"predict call {first.call}, env {first.env}",
+        "first at": f"{_call_in_words(first.call, isinstance(first, TrainingDecision))}, env {first.env}",
         "env did": env_did,
         "given": given(first),
     }

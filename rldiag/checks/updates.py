@@ -43,6 +43,7 @@ LEARNING_RATE_NEGATIVE = Fault(
 
 @check("storage", LogProbs, {ACTION_MISMATCH: "", TRAIN_MODE_MISMATCH: "the policy can't be asked in training mode"})
 def examine_log_probs(probed: LogProbs, ledger: Ledger) -> None:
+    ledger.examined(ACTION_MISMATCH, probed.comparable.sum() * probed.at_loss)
     wrong = probed.comparable & differ(probed.stored, probed.collecting, ACROSS_BATCHES)
     summary = "the stored action doesn't have the stored log-probability"
     _enter(ledger, ACTION_MISMATCH, summary, probed, wrong, stored=probed.stored, policy=probed.collecting)
@@ -72,6 +73,11 @@ def _enter(ledger: Ledger, fault: Fault, summary: str, probed: LogProbs, wrong: 
     evidence = pd.DataFrame({"rollout": probed.rollout, **{name: column[wrong] for name, column in columns.items()}})
     first = int(wrong.argmax())
     details = {"first at": f"rollout {probed.rollout}, env {probed.envs[first]}, row {probed.rows[first]}"}
+    if probed.at_loss:
+        details["first at"], evidence = (
+            f"update {probed.rollout}, row {probed.rows[first]} of its first batch",
+            evidence.drop(columns="env"),
+        )
     numbers = brief_pair(*(float(column[first]) for column in pair.values()))
     details |= {name: f"log-probability {number}" for name, number in zip(pair, numbers, strict=True)}
     ledger.found(fault, Sighting(summary, len(evidence), details, evidence))

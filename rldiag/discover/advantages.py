@@ -1,6 +1,6 @@
 """Find the array that holds a script's advantages or returns, and set it beside what the env did."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache
 from itertools import product
@@ -10,16 +10,17 @@ import numpy as np
 from rldiag.discover.critics import Critic
 from rldiag.discover.history import StepRows
 from rldiag.discover.holdings import Held, Holdings
-from rldiag.discover.layouts import Layout, layout_like, layouts_for
+from rldiag.discover.layouts import Layout, layouts_for
 from rldiag.discover.relations import Grid, Relation, relations
-from rldiag.discover.rows import keys_of, reduced
 from rldiag.evidence.arrays import FLOAT32_EPS, Array
-from rldiag.evidence.rollout import Rollout
+from rldiag.evidence.rollout import MAX_MISTAKES, Rollout
 from rldiag.returns import shifted
 
-CountMistakes = Callable[[Rollout, bool], int | None]  # as `Feed.count_mistakes`
+CountMistakes = Callable[[Rollout, int], int | None]  # as `Feed.count_mistakes`
+OwnRewards = Callable[["Candidate"], Iterable[Array]]  # (T, N) each array that could be the rewards that it sums
 MAX_ARRAYS, MAX_JUDGED = 64, 6
 UNEXPLAINED = 99  # as a count of mistakes
+AT_ENDINGS = "the rewards at endings"
 
 
 @dataclass(eq=False)
@@ -48,55 +49,50 @@ class Identified:
     rollout: Rollout
     mistakes: int
     guessed_values: bool
-    own_rewards: Held | None = None
+    own_rewards: str = ""  # the rewards that were taken in place of the env's, in words
 
 
-def candidates(
-    holdings: Holdings, steps: StepRows, groups: list[Array], critics: list[Critic], width: int, known: list[float]
-) -> list[Candidate]:
-    fractions = list(
-        dict.fromkeys(
-            [*known, *sorted(holdings.fractions, key=lambda fraction: (fraction != round(fraction, 4), -fraction))]
-        )
-    )
-    acted_on = keys_of(steps.acted_on)
-
-    @cache
-    def layouts(size: int) -> list[Layout]:
-        usual = list(layouts_for(size, steps, groups))
-        like = (held for held in holdings.arrays if held.size == size * width and size <= len(steps))
-        orders = (layout_like(keys_of(reduced(held.numbers.reshape(size, width))), steps, acted_on) for held in like)
-        new = (
-            order for order in orders if order and not any(np.array_equal(order.rows, other.rows) for other in usual)
-        )
-        return [*usual, *([first] if (first := next(new, None)) else [])]
-
+def held_layouts(holdings: Holdings, steps: StepRows, groups: list[Array]) -> Iterator[tuple[Held, Layout]]:
+    """Each array of the running frames that could be in the order of the steps, the longest first."""
+    layouts = cache(lambda size: list(layouts_for(size, steps, groups)))
     distinct: dict[bytes, Held] = {}
     for held in holdings.arrays:
-        if held.size <= 2 * len(steps) and layouts(held.size) and _varies(held.numbers):
+        if layouts(held.size) and varies(held.numbers):
             distinct.setdefault(held.numbers.astype(np.float32).tobytes(), held)
-    found: list[Candidate] = []
     for held in sorted(distinct.values(), key=lambda array: -min(array.size, len(steps)))[:MAX_ARRAYS]:
+        yield from ((held, layout) for layout in layouts(held.size))
+
+
+def candidates(arrays: Iterable[tuple[Held, Layout]], critics: list[Critic], fractions: list[float]) -> list[Candidate]:
+    """An array is NaN where its number isn't known. `fractions` could be the program's gamma or lambda."""
+    found: list[Candidate] = []
+    for held, layout in arrays:
         sums = (candidate for candidate in found if candidate.relation.proven and candidate.relation.gae_lambda > 0)
         if any(len(candidate.layout.rows) >= 2 * held.size for candidate in sums):
-            break  # `identify` would pass over the rest, as mere parts.
-        for layout, critic in product(layouts(held.size), critics):
-            numbers, grid = layout.of_array(held.numbers), _grid(layout, critic)
-            if np.isnan(grid.values[~grid.unreal]).any() or _agree_in_mid_episode(numbers, grid.rewards, grid.ended):
+            continue  # `identify` would pass over it, as a mere part.
+        numbers = layout.of_array(held.numbers)
+        for critic in critics:
+            # Tracing may have begun after a rollout's first steps, or ended before its last.
+            unvalued = np.isnan(layout.of_steps(critic.values)) & ~layout.of_steps(layout.steps.only_reset)
+            is_scattered = (np.diff(unvalued.mean(axis=1) > 0.5).sum() > 2) and unvalued.mean() > 0.1
+            grid = _grid(layout, critic, np.isnan(numbers) | unvalued)
+            inner = ~grid.ended & ~grid.unreal
+            if is_scattered or _agree_in_mid_episode(numbers, grid.rewards, ~inner):
                 continue
             for holds_returns in (False, True) if grid.has_critic else (True,):
-                stored = numbers - np.nan_to_num(grid.values) * holds_returns
+                stored = np.where(unvalued, np.nan, numbers - np.nan_to_num(grid.values) * holds_returns)
                 for relation in relations(stored, grid, fractions, not (holds_returns and grid.has_critic)):
                     # Numbers that stand still within an episode follow an undiscounted sum of zeros, whatever they are.
-                    if _agree_in_mid_episode(numbers, shifted(numbers, 1, np.nan), grid.ended | grid.unreal):
+                    if _agree_in_mid_episode(numbers, shifted(numbers, 1, np.nan), ~inner):
                         relation = replace(relation, proven=False)
-                    if relation.proven or layout.whole:
+                    if relation.proven or (layout.whole and not unvalued.any()):
                         found.append(Candidate(held, layout, critic, relation, holds_returns, stored))
     return found
 
 
-def _varies(numbers: Array) -> bool:
+def varies(numbers: Array) -> bool:
     """As flags, counts and constants don't."""
+    numbers = numbers[np.isfinite(numbers)]
     return numbers.dtype.kind == "f" and len(np.unique(numbers)) > 1 and not np.isin(numbers, (0, 1)).all()
 
 
@@ -105,19 +101,19 @@ def _agree_in_mid_episode(numbers: Array, rewards: Array, ended: Array) -> bool:
     return bool(inner.any()) and np.allclose(numbers[inner], rewards[inner], rtol=2 * FLOAT32_EPS, atol=0)
 
 
-def _grid(layout: Layout, critic: Critic) -> Grid:
+def _grid(layout: Layout, critic: Critic, missing: Array) -> Grid:
     steps = layout.steps
     return Grid(
         rewards=np.where(layout.padding, np.nan, layout.of_steps(steps.rewards)),
         values=layout.of_steps(critic.values),
         ended=layout.of_steps(steps.ended | steps.abandoned),
-        unreal=layout.padding | layout.of_steps(steps.only_reset),
+        unreal=missing | layout.padding | layout.of_steps(steps.only_reset),
         has_critic=critic.head is not None,
         noise=critic.noise,
     )
 
 
-def identify(found: list[Candidate], holdings: Holdings, count: CountMistakes, may_search: bool) -> Identified | None:
+def identify(found: list[Candidate], own: OwnRewards, count: CountMistakes, may_search: bool) -> Identified | None:
     """One-step errors are only a stage on the way where a longer sum exists, and a part where the whole does."""
     longest = max(len(candidate.layout.rows) for candidate in found)
     for better in (
@@ -131,12 +127,12 @@ def identify(found: list[Candidate], holdings: Holdings, count: CountMistakes, m
     found.sort(
         key=lambda candidate: (candidate.critic.head is not None, not candidate.layout.whole, candidate.holds_returns)
     )
-    best: dict[float, Identified] = {}  # by lambda
-    # Looking for mistakes is slow, so it waits until no reading of the arrays is simply right.
-    for searches, candidate in product((False, True), found[:MAX_JUDGED]):
-        key = candidate.relation.gae_lambda if candidate.relation.proven else -1
-        if key not in best or best[key].mistakes > searches:
-            judged = _judge(candidate, holdings, count, searches and may_search)
+    best: dict[float, Identified] = {}  # by gamma times lambda
+    # Looking for mistakes is slow, so it waits until no reading of the arrays does with fewer.
+    for most, candidate in product((0, 1, MAX_MISTAKES) if may_search else (0, 1), found[:MAX_JUDGED]):
+        key = round(candidate.relation.gamma * candidate.relation.gae_lambda, 6) if candidate.relation.proven else -1
+        if key not in best or best[key].mistakes > min(most, 2):
+            judged = _judge(candidate, own, count, most)
             if key not in best or judged.mistakes < best[key].mistakes:
                 best[key] = judged
     explained = [option for option in best.values() if option.mistakes < UNEXPLAINED]
@@ -158,44 +154,34 @@ def _can_be_blamed(identified: Identified) -> bool:
     return known and candidate.relation.proven and candidate.layout.whole and not candidate.relation.standardised
 
 
-def _judge(candidate: Candidate, holdings: Holdings, count: CountMistakes, searches: bool) -> Identified:
+def _judge(candidate: Candidate, arrays: OwnRewards, count: CountMistakes, most: int) -> Identified:
     rollout, guessed = _rollout(candidate)
     versions = list(_versions(rollout, candidate.layout))
     for version in versions:
-        if count(version, False) == 0:
+        if count(version, 0) == 0:
             return Identified(candidate, version, 0, guessed)
     # Scripts often pay a bonus or a penalty of their own at an ending. Unlike a bootstrap, it is a round number.
-    own = list(_own_rewards(candidate, rollout, holdings))
-    chosen = next((held for held, rewards in own if _is_round_change(rollout.rewards, rewards)), None)
-    changed = (
-        [_with_rewards(version, candidate.layout.of_array(chosen.numbers)) for version in versions] if chosen else []
-    )
-    if healthy := next((version for version in changed if count(version, False) == 0), None):
-        return Identified(candidate, healthy, 0, guessed, chosen)
+    own = [rewards for rewards in arrays(candidate) if _agree_in_mid_episode(rewards, rollout.rewards, rollout.ended)]
+    chosen = next((rewards for rewards in own if _is_round_change(rollout.rewards, rewards)), None)
+    changed = [] if chosen is None else [_with_rewards(version, chosen) for version in versions]
+    if healthy := next((version for version in changed if count(version, 0) == 0), None):
+        return Identified(candidate, healthy, 0, guessed, AT_ENDINGS)
     best = Identified(candidate, versions[min(1, len(versions) - 1)], UNEXPLAINED, guessed)
-    if not searches:
+    if not most:
         return best
     # Where rewards are sparse, flags or actions can pass for such a change, so it must save a mistake.
     for version, own_rewards in [
-        *((version, None) for version in versions),
-        *((version, chosen) for version in changed),
+        *((version, "") for version in versions),
+        *((version, AT_ENDINGS) for version in changed),
     ]:
-        if (mistakes := count(version, True)) is not None and mistakes < best.mistakes:
+        if (mistakes := count(version, most)) is not None and mistakes < best.mistakes:
             best = Identified(candidate, version, mistakes, guessed, own_rewards)
         if best.mistakes == 1:
             break
-    for (held, rewards), version in product(own, versions) if best.mistakes == UNEXPLAINED else ():
-        if count(rewarded := _with_rewards(version, rewards), False) == 0:
-            return Identified(candidate, rewarded, 0, guessed, held)
+    for rewards, version in product(own, versions) if best.mistakes == UNEXPLAINED else ():
+        if count(rewarded := _with_rewards(version, rewards), 0) == 0:
+            return Identified(candidate, rewarded, 0, guessed, AT_ENDINGS)
     return best
-
-
-def _own_rewards(candidate: Candidate, rollout: Rollout, holdings: Holdings) -> Iterator[tuple[Held, Array]]:
-    for held in holdings.arrays:
-        if held.size == candidate.held.size:
-            rewards = candidate.layout.of_array(held.numbers)
-            if _agree_in_mid_episode(rewards, rollout.rewards, rollout.ended):
-                yield held, rewards
 
 
 def _is_round_change(given: Array, own: Array) -> bool:
@@ -215,12 +201,10 @@ def _versions(rollout: Rollout, layout: Layout) -> Iterator[Rollout]:
     versions = [rollout]
     if (resets := layout.of_steps(layout.steps.only_reset)).any():
         rewards = np.where(resets, np.nan, rollout.rewards)
-        versions.append(replace(rollout, rewards=rewards, unreal=resets | layout.padding))
+        versions.append(replace(rollout, rewards=rewards, unreal=np.isnan(rewards)))
     yield from versions
     # An env that resets itself may keep its final observations back. The value before one is then the best there is.
-    withheld = (
-        layout.of_steps((layout.steps.next_observations == layout.steps.following).all(axis=1)) & rollout.timed_out
-    )
+    withheld = layout.of_steps(layout.steps.next_observations == layout.steps.following) & rollout.timed_out
     if withheld.any() and not layout.steps.only_reset.any():
         yield replace(rollout, next_values=np.where(withheld, rollout.values, rollout.next_values))
     open_ended = ~rollout.ended[-1] & ~resets[-1]
@@ -233,7 +217,8 @@ def _versions(rollout: Rollout, layout: Layout) -> Iterator[Rollout]:
 def _rollout(candidate: Candidate) -> tuple[Rollout, bool]:
     """And whether it needed a stand-in for a value that matters."""
     layout, critic, relation = candidate.layout, candidate.critic, candidate.relation
-    steps, grid = layout.steps, _grid(layout, critic)
+    missing = np.isnan(candidate.stored)
+    steps, grid = layout.steps, _grid(layout, critic, missing)
     terminated, truncated = layout.of_steps(steps.terminated), layout.of_steps(steps.truncated)
     truncated[:-1] |= layout.of_steps(steps.abandoned)[:-1]
     # The row above a column's first tells whether that one begins an episode.
@@ -261,19 +246,21 @@ def _rollout(candidate: Candidate) -> tuple[Rollout, bool]:
             next_values[place] = nearest
     unknown = np.isnan(next_values)
     next_values[unknown] = (values + values.std() + 0.05 * np.abs(values).max() + 1e-3)[unknown]
+    # A row is tested from the next one's number, so it needs that too.
+    untestable, unreal = missing | (shifted(missing, 1, False) & ~ended), missing | layout.padding
     rollout = Rollout(
-        rewards=rewards,
+        rewards=np.where(untestable, np.nan, rewards),
         terminated=terminated,
         truncated=truncated,
         values=values,
         next_values=next_values,
-        advantages=candidate.stored,
+        advantages=np.where(missing, 0.0, candidate.stored),
         gamma=relation.gamma,
         gae_lambda=relation.gae_lambda,
         values_after=np.where(ended[-1], after, next_values[-1]),
         integer_rewards=np.zeros_like(ended),
         critic_noise=critic.noise,
-        unreal=layout.padding if layout.padding.any() else None,
+        unreal=unreal | untestable if (unreal | untestable).any() else None,
         fitted=True,
         standardised=relation.standardised,
     )

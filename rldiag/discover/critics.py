@@ -1,20 +1,17 @@
 """Each network output that could be a critic's, as values of the steps since the last update."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice, product
-from typing import Any
 
 import numpy as np
 
 from rldiag.discover.history import StepRows
-from rldiag.discover.holdings import Batch, NetworkOutput, widened
-from rldiag.discover.rows import keys_of
+from rldiag.discover.holdings import NetworkOutput
 from rldiag.evidence.arrays import Array
 
-Ask = Callable[[tuple[Any, int], Batch, Array], Array | None]  # (B,) what a head says of (B, D) observations
-MAX_HEADS = 6
+MAX_HEADS = 8
 # Two batch sizes round a small network's output differently by about a tenth of this.
 MIN_NOISE = 1e-6
 MAX_NOISE = 2e-3  # of the values' size; more than this is memory or dropout
@@ -24,49 +21,50 @@ MAX_NOISE = 2e-3  # of the values' size; more than this is memory or dropout
 class Critic:
     """Arrays are (R,) like the steps, and NaN where the value isn't known."""
 
-    head: tuple[Any, int] | None  # None stands for having no critic
+    head: Hashable | None  # None stands for having no critic
     values: Array
     next_observations: Array
     following: Array
     noise: float = 0.0
     loose: Array = field(default_factory=lambda: np.empty(0))  # what it said of inputs that we can't place
-    batch: Batch | None = None
+    valued_at_once: Array | None = None  # the step's next observation was valued before the env went on
 
-    def ask_about_the_rest(self, steps: StepRows, whole: dict[int, Array], ask: Ask) -> None:
-        """The script may never have valued a final observation. A known one proves that we ask as it would."""
-        keys = keys_of(steps.next_observations).tolist()
-        askable = np.array([key in whole for key in keys])
-        wanted = np.flatnonzero(askable & np.isnan(self.next_observations))
-        if self.head is None or self.batch is None or not len(wanted):
-            return
-        if steps.acted_on.shape[1] == len(whole[keys[wanted[0]]]):
-            known = int(np.isfinite(self.values).argmax())
-            probe, expected = steps.acted_on[known], self.values[known]
-        elif (valued := np.flatnonzero(askable & np.isfinite(self.next_observations))).size:
-            probe, expected = whole[keys[valued[0]]], self.next_observations[valued[0]]
-        else:
-            return
-        said = ask(self.head, self.batch, np.stack([probe, *(whole[keys[row]] for row in wanted)]))
-        if said is not None and abs(said[0] - expected) <= self.noise + 1e-5 * abs(expected):
-            self.next_observations[wanted] = said[1:]
+    def take_answers(self, steps: StepRows, answers: Sequence[NetworkOutput]) -> None:
+        """The script may never have valued a final observation. A known one proves that we asked as it would."""
+        keys = np.concatenate([steps.acted_on, steps.next_observations]).tolist()
+        known = dict(zip(keys, np.concatenate([self.values, self.next_observations]).tolist(), strict=True))
+        for answer in answers:
+            if answer.head == self.head and answer.keys is not None:
+                said = dict(zip(answer.keys.tolist(), answer.values.tolist(), strict=True))
+                pairs = np.array([(value, known.get(key, np.nan)) for key, value in said.items()])
+                pairs = pairs[np.isfinite(pairs[:, 1])]
+                if len(pairs) and np.allclose(pairs[:, 0], pairs[:, 1], rtol=1e-5, atol=self.noise):
+                    wanted = np.flatnonzero(np.isnan(self.next_observations))
+                    asked = steps.next_observations[wanted].tolist()
+                    self.next_observations[wanted] = [said.get(key, np.nan) for key in asked]
 
 
 def critics(steps: StepRows, outputs: list[NetworkOutput], groups: list[Array]) -> Iterator[Critic]:
-    """Each of `groups` is the places in `steps` of one env, or of several."""
-    by_head: dict[tuple[Any, int, int], list[NetworkOutput]] = defaultdict(list)
+    """The likeliest `outputs` come first. Each of `groups` is the places in `steps` of one env, or of several."""
+    by_head: dict[tuple[Hashable, int], list[NetworkOutput]] = defaultdict(list)
     for output in outputs:
-        if output.values is not None:
-            by_head[*output.head, output.version].append(output)
-    keys = [keys_of(part) for part in (steps.acted_on, steps.next_observations, steps.following)]
+        by_head[output.head, output.version].append(output)
+    keys = [steps.acted_on, steps.next_observations, steps.following]
     found: list[Critic] = []
-    for said in sorted(by_head.values(), key=lambda some: -sum(output.rows for output in some))[: 4 * MAX_HEADS]:
+    for said in by_head.values():
+        if len(found) >= MAX_HEADS or 2 * sum(len(output.values) for output in said) < min(len(steps), 16):
+            continue
         placed = _critic(steps, keys, said, np.full(len(steps), np.nan))
         guesses = () if np.isfinite(placed.values).all() else islice(_in_step_order(steps, said, groups), 2)
         for critic in (placed, *(_critic(steps, keys, said, values) for values in guesses)):
-            enough = np.isfinite(critic.values).sum() >= min(len(steps) / 2, 8)
+            # The critic of a later minibatch knows only that one's rows.
+            known = np.isfinite(critic.values).sum()
+            enough = known >= min(len(steps) / 2, 8) and all(
+                2 * known > np.isfinite(other.values).sum() for other in found
+            )
             if enough and not any(np.array_equal(critic.values, other.values, equal_nan=True) for other in found):
                 found.append(critic)
-    yield from found[:MAX_HEADS]
+    yield from found
     yield Critic(None, *np.zeros((3, len(steps))))
 
 
@@ -74,30 +72,33 @@ def _in_step_order(steps: StepRows, said: list[NetworkOutput], groups: list[Arra
     """(R,) from each call on a whole rollout that the script has changed. The advantages must bear a guess out."""
     for output, group in product(said, groups):
         envs = len(np.unique(steps.column[group]))
-        if output.batch is None and output.values is not None and output.rows in (len(group), len(group) + envs):
+        if output.keys is None and len(output.values) in (len(group), len(group) + envs):
             values = np.full(len(steps), np.nan)
-            values[group] = widened(output.values[: len(group)])
+            values[group] = output.values[: len(group)]
             yield values
 
 
 def _critic(steps: StepRows, keys: list[Array], said: list[NetworkOutput], values: Array) -> Critic:
     """`values` (R,) has those that are known already."""
-    numbers = [widened(output.values) for output in said if output.values is not None]
+    numbers = [output.values for output in said]
     starts = np.flatnonzero(np.diff(steps.clock, prepend=-1))
     by_clock = {int(steps.clock[a]): slice(a, b) for a, b in zip(starts, [*starts[1:], len(steps)], strict=True)}
     gaps, loose = [0.0], []
     table: dict[int, float] = {}
+    valued: set[tuple[int, int]] = set()  # the clock and the key
     for output, row in zip(said, numbers, strict=True):
         # The last call before a step is the one that acted, even if the script changed the observation for it.
         acting = by_clock.get(output.clock + 1)
         fits = acting is not None and len(values[acting]) == len(row)
-        if fits and (output.batch is None or np.array_equal(output.batch.keys, keys[0][acting])):
+        if fits and (output.keys is None or np.array_equal(output.keys, keys[0][acting])):
             values[acting] = row
-        if output.batch is None:
+        if output.keys is None:
             loose.append(row)
             continue
-        for key, value in zip(output.batch.keys.tolist(), row.tolist(), strict=True):
+        for key, value in zip(output.keys.tolist(), row.tolist(), strict=True):
             gaps.append(abs(table.setdefault(key, value) - value))
+            if output.clock < steps.clock[-1]:
+                valued.add((output.clock, key))
     for key, value in zip(keys[0].tolist(), values.tolist(), strict=True):
         if value == value:
             gaps.append(abs(table.setdefault(key, value) - value))
@@ -112,5 +113,5 @@ def _critic(steps: StepRows, keys: list[Array], said: list[NetworkOutput], value
         following=looked_up[2],
         noise=4 * noise + MIN_NOISE,
         loose=np.concatenate(loose) if loose else np.empty(0),
-        batch=next((output.batch for output in said if output.batch), None) if table else None,
+        valued_at_once=np.array([pair in valued for pair in zip(steps.clock.tolist(), keys[1].tolist(), strict=True)]),
     )

@@ -1,13 +1,16 @@
-"""What a program was seen to hold, and what its networks were seen to say."""
+"""What a program was seen to hold, what its networks were seen to say, and what they were fitted to."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from rldiag.evidence.arrays import Array, to_numpy
+
+Term = tuple[str, Hashable]  # its role, and its place in the code
 
 
 @dataclass(eq=False)
@@ -24,9 +27,9 @@ class Held:
 
     @cached_property
     def numbers(self) -> Array:
-        """(size,)"""
+        """(size,) a copy"""
         if not isinstance(self.source, list):
-            return widened(self.source).ravel()
+            return widened(self.source).flatten()
         if not hasattr(self.source[0], "shape") and self.size == len(self.source):
             return np.array([float(item) for item in self.source])
         return np.concatenate([widened(item).ravel() for item in self.source])
@@ -40,29 +43,49 @@ def widened(value: Any) -> Array:
 
 @dataclass
 class Holdings:
-    """All that the running frames hold."""
+    """What the running frames hold."""
 
     arrays: list[Held] = field(default_factory=list)  # the nearest first
     fractions: dict[float, None] = field(default_factory=dict)  # each number that could be a gamma or a lambda
 
 
 @dataclass(slots=True)
-class Batch:
-    """A module's input whose rows are observations that an env gave."""
+class NetworkOutput:
+    """One number for each of B observations, such as a critic's."""
 
-    keys: Array  # (B,)
-    entry: Any  # the module
-    like: Any  # a tensor of one row, in the shape, dtype and device that it takes
+    head: Hashable  # equal for the same computation with the same weights
+    clock: int  # of the last env step before it
+    version: int  # how many optimiser steps came before it
+    keys: Array | None  # (B,) None if the observations weren't recognised
+    values: Array  # (B,)
 
 
 @dataclass(slots=True)
-class NetworkOutput:
-    """A narrow output, such as a critic's or an actor's."""
+class Column:
+    """One number for each row of a loss, computed on the way to it."""
 
-    head: tuple[Any, int]  # the module, and the place among what it returned
-    clock: int  # of the last env step before it
-    version: int  # how many optimiser steps came before it
-    batch: Batch | None
-    rows: int
-    values: Any  # (B,) an array or tensor, if it is one number for each row
+    values: Array  # (B,)
+    keys: Array | None = None  # (B,) of the observations from which a network computed it; None if none did
+
+
+@dataclass(eq=False)
+class Used:
+    """The B numbers that one term of one loss set against a network's output."""
+
+    site: Term
+    role: Literal["target", "weight"]  # what a value is fitted to, or what a log-probability is multiplied by
+    location: str | None
+    clock: int  # of the last env step before the loss
+    keys: Array  # (B,) of the rows' observations
+    asked_at: Array  # (B,) the clock at which each was given to the network
+    places: Array  # (B,) its place in the batch that was given
+    sizes: Array  # (B,) the size of that batch
+    numbers: Array  # (B,)
+    predictions: Array  # (B,)
+    shape: tuple[int, ...] = ()  # in which the loss has its rows
     trained: Array | None = None  # (B,) got a gradient
+    earlier: list[Array] = field(default_factory=list)  # (B,) each: what `numbers` were made from, the nearest first
+    columns: dict[Hashable, Column] = field(default_factory=dict)  # in the order in which they were computed
+    precision: float = 0.0  # relative rounding of the arithmetic
+    distributional: bool = False  # `numbers` are atoms of a support, before its projection
+    moves_weights: bool = False  # a gradient went through `numbers`, to weights that a step then moved

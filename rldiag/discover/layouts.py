@@ -41,15 +41,6 @@ class Layout:
     def of_steps(self, per_step: Array) -> Array:
         return np.where(self.padding, per_step.dtype.type(0), per_step[self.rows[self._places]])
 
-    @cached_property
-    def is_unbroken(self) -> bool:
-        """No real step is missing between two of one env's."""
-        real = ~self.steps.only_reset
-        order = np.lexsort((np.arange(len(real)), self.steps.column))
-        rank = np.empty(len(real), dtype=int)
-        rank[order] = np.cumsum(real[order])
-        return bool((np.diff(self.of_steps(rank), axis=0)[~self.padding[:-1]] <= 1).all())
-
 
 def layouts_for(size: int, steps: StepRows, groups: list[Array]) -> Iterator[Layout]:
     """`steps` is in order of time, and each of `groups` the places in it of one env, or of several."""
@@ -68,11 +59,11 @@ def layouts_for(size: int, steps: StepRows, groups: list[Array]) -> Iterator[Lay
                         yield Layout(steps, order, whole and size == len(order))
 
 
-def layout_like(keys: Array, steps: StepRows, acted_on: Array) -> Layout | None:
-    """That of an array of observations with these (L,) keys, if each is the one of just one step."""
-    order = np.argsort(acted_on)
-    low, high = (np.searchsorted(acted_on[order], keys, side) for side in ("left", "right"))
-    if len(keys) < MIN_ROWS or (high - low != 1).any() or len(np.unique(low)) < len(low):
-        return None
-    layout = Layout(steps, order[low], whole=False)
-    return layout if layout.is_unbroken else None
+def layout_of(numbers: Array, steps: StepRows) -> Layout | None:
+    """For (R,) `numbers` in the order of the steps: each env's steps from its first number on."""
+    known, begun = np.isfinite(numbers), np.zeros(len(steps), dtype=bool)
+    for column in np.unique(steps.column[known]):
+        own = steps.column == column
+        begun[own] = np.logical_or.accumulate(known[own])
+    rows = np.flatnonzero(begun if known[steps.only_reset].any() else begun & ~steps.only_reset)
+    return Layout(steps, rows, whole=bool(known[begun].all())) if known.sum() >= max(MIN_ROWS, len(rows) / 2) else None

@@ -6,11 +6,12 @@ Rows at an episode's edge are left out, since that is where the mistakes are. In
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
 
+from rldiag.discover.rows import keys_of
 from rldiag.evidence.arrays import FLOAT32_EPS, Array
 from rldiag.returns import shifted
 
@@ -29,6 +30,7 @@ class Relation:
     reward_scale: float = 1.0
     standardised: bool = False
     proven: bool = False  # many more different rows follow it than it has free numbers
+    pinned: bool = True  # no other gamma and lambda that the program holds would do
 
 
 @dataclass
@@ -62,8 +64,17 @@ def relations(stored: Array, grid: Grid, fractions: Sequence[float], may_be_stan
 
     def at(rows: Array, *arrays: Array) -> Array:
         table = np.stack([array.ravel()[rows] for array in arrays], axis=1)
-        return np.unique(table[np.isfinite(table).all(axis=1)], axis=0)
+        table = table[np.isfinite(table).all(axis=1)]
+        return table[np.unique(keys_of(table), return_index=True)[1]]
 
+    # Once found, a gamma and a lambda come first among the fractions, and nearly always do again.
+    inner = at(sets[0], stored, rewards[0], grid.values, next_values, following)
+    if (
+        np.any(inner[:, 0])
+        and len(inner) > 4 * SPARE_ROWS
+        and (found := _held(inner, grid.has_critic, fractions[:2], tolerance))
+    ):
+        return found
     # Most arrays fail even the loosest linear account, which is quick to see.
     loosest = at(sets[-1], stored, *rewards, grid.values, next_values, following, np.ones_like(stored))
     if len(loosest) and _solve(loosest[:, 1:], loosest[:, 0], 4 * tolerance) is None:
@@ -77,7 +88,7 @@ def relations(stored: Array, grid: Grid, fractions: Sequence[float], may_be_stan
     return []
 
 
-def _plain(table: Array, has_critic: bool, fractions: Sequence[float], tolerance: float) -> list[Relation]:
+def _held(table: Array, has_critic: bool, fractions: Sequence[float], tolerance: float) -> list[Relation]:
     stored, reward, value, next_value, following = table.T
     gammas = [gamma for gamma in (*fractions, 1.0) if gamma >= MIN_GAMMA]
     lambdas = [*(fraction for fraction in fractions if fraction >= MIN_LAMBDA), 1.0, 0.0] if has_critic else [1.0]
@@ -87,8 +98,13 @@ def _plain(table: Array, has_critic: bool, fractions: Sequence[float], tolerance
         for gamma, gae_lambda in pairs
         if np.abs(reward + gamma * (next_value + gae_lambda * following) - value - stored).max() <= tolerance
     ]
-    if held:
-        return held[:4]
+    return [replace(relation, pinned=len(held) == 1) for relation in held[:4]]
+
+
+def _plain(table: Array, has_critic: bool, fractions: Sequence[float], tolerance: float) -> list[Relation]:
+    if held := _held(table, has_critic, fractions, tolerance):
+        return held
+    stored, reward, value, next_value, following = table.T
     for scales in (False, True):
         columns = [following, *([next_value] if has_critic else []), *([reward] if scales else [])]
         matrix = np.stack(columns, axis=1)
@@ -131,7 +147,7 @@ def _tidied(number: float, fractions: Sequence[float]) -> float:
     """People write round numbers, and a fit gives them back with an error."""
     near = (
         fraction
-        for fraction in (*fractions, round(number, 2), round(number, 3))
+        for fraction in (*filter(MIN_LAMBDA.__le__, fractions), round(number, 2), round(number, 3))
         if abs(fraction - number) <= 1e-4 * max(abs(fraction), 0.1)
     )
     return float(next(near, number)) + 0.0

@@ -1,4 +1,4 @@
-"""Observations as rows of numbers, and keys by which equal rows are found wherever a script puts them."""
+"""Observations as rows of numbers, and keys by which equal rows are found wherever a program puts them."""
 
 from typing import Any
 
@@ -7,21 +7,62 @@ import numpy as np
 from rldiag.evidence.arrays import Array, Parts
 
 MAX_NUMBERS = 512  # of a row; a wider one is sampled at even intervals
+MAX_KEYS = 2**19
+UNKNOWN = 0  # as a key
 _WEIGHTS = np.random.default_rng(0).integers(2**63, size=MAX_NUMBERS, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
 
 
-def flat(observations: Parts, rows: int) -> Array:
-    """(rows, D) float32, a copy. The parts of a Dict or Tuple follow each other, less any that aren't numbers."""
+def numeric_parts(observations: Parts, rows: int) -> list[Array]:
+    """Each (rows, width). Those that aren't numbers are left out."""
     parts = [part.reshape(rows, -1) for part in map(np.asarray, observations.values()) if part.dtype.kind in "biuf"]
-    return np.concatenate(parts or [np.zeros((rows, 1))], axis=1, dtype=np.float32)
+    return parts or [np.zeros((rows, 1))]
+
+
+def flat(observations: Parts, rows: int) -> Array:
+    """(rows, D) float32, a copy. The parts of a Dict or Tuple follow each other."""
+    return np.concatenate(numeric_parts(observations, rows), axis=1, dtype=np.float32)
 
 
 def reduced(rows: Any) -> Any:
     """(B, at most MAX_NUMBERS) of a (B, D) array or tensor."""
-    return rows[:, :: -(-rows.shape[1] // MAX_NUMBERS)]
+    return rows if rows.shape[1] <= MAX_NUMBERS else rows[:, :: -(-rows.shape[1] // MAX_NUMBERS)]
 
 
 def keys_of(rows: Array) -> Array:
-    """(B,) for (B, d) reduced rows. The arithmetic is on integers, so the batch's size can't change a key."""
-    bits = (rows.astype(np.float32) + np.float32(0)).view(np.uint32).astype(np.uint64)
-    return ((bits ^ (bits << np.uint64(29))) * _WEIGHTS[: rows.shape[1]]).sum(axis=1)
+    """(B,) for (B, D) rows. The arithmetic is on integers, so the batch's size can't change a key."""
+    rows = reduced(rows)
+    bits = np.add(rows, 0, dtype=np.float32, order="C").view(np.uint32).astype(np.uint64)
+    return (bits ^ (bits << np.uint64(29))) @ _WEIGHTS[: rows.shape[1]] + np.uint64(rows.shape[1])
+
+
+class Observations:
+    """The observations that envs gave, by their content, and the other forms in which a network may get them."""
+
+    def __init__(self) -> None:
+        self.widths: set[int] = set()
+        self.known: dict[int, int] = {}  # from the key of a form to that of its observation; UNKNOWN if several
+        self.has_forms = False  # besides the observations themselves
+
+    def add(self, observations: Parts, rows: int) -> tuple[Array, Array]:
+        """Returns them as (rows, D), perhaps as a view, and their keys."""
+        if len(self.known) > MAX_KEYS:
+            self.known = dict(list(self.known.items())[MAX_KEYS // 2 :])
+        parts = numeric_parts(observations, rows)
+        whole = parts[0] if len(parts) == 1 else flat(observations, rows)
+        keys = keys_of(whole)
+        self.widths.add(whole.shape[1])
+        self.known.update(zip(listed := keys.tolist(), listed, strict=True))
+        for part in parts if len(parts) > 1 else ():
+            self.widths.add(part.shape[1])
+            self.add_forms(keys_of(part), keys)
+        return whole, keys
+
+    def add_forms(self, forms: Array, keys: Array) -> None:
+        self.has_forms |= len(forms) > 0
+        for form, key in zip(forms.tolist(), keys.tolist(), strict=True):
+            if self.known.setdefault(form, key) not in (key, form):
+                self.known[form] = UNKNOWN
+
+    def resolved(self, forms: Array) -> Array:
+        """A form that was never seen stands for itself."""
+        return np.array([self.known.get(form, form) for form in forms.tolist()], dtype=np.uint64)

@@ -1,4 +1,4 @@
-"""What a policy was asked outside training, and what the env then did."""
+"""What a policy was asked, and what the env then did."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -49,3 +49,11 @@ class Decision:
     @property
     def not_reset(self) -> bool:
         return self.first_step and self.state == "returned" and not self.flagged
+
+
+class TrainingDecision(Decision):
+    """One that was made to collect a step to learn from."""
+
+
+class TrainingCall(StatefulCall):
+    """One that was made to collect a step to learn from."""

@@ -36,8 +36,12 @@ class Feed(ABC):
         """Check, and let go of, what waits for a batch to fill."""
 
     @abstractmethod
-    def count_mistakes(self, rollout: Rollout, search: bool) -> int | None:
-        """How many known mistakes reproduce its advantages; None if none do. Without `search`, 0 or None."""
+    def count_mistakes(self, rollout: Rollout, most: int) -> int | None:
+        """How many known mistakes reproduce its advantages; None if no set of `most` or fewer does."""
+
+    @abstractmethod
+    def withdraw(self) -> None:
+        """This was no learner after all."""
 
     def expect(self, reason: str, *kinds: type, applies: bool = True) -> None:
         """Say why the checks on these kinds will have been skipped, should none come. The last reason stands."""
@@ -46,6 +50,10 @@ class Feed(ABC):
     def remark(self, text: str) -> None:
         if text not in self.remarks:
             self.remarks.append(text)
+
+    def replace_remark(self, opening: str, text: str) -> None:
+        """A later account has seen more than the one that opens with the same words. An empty one only removes it."""
+        self.remarks[:] = [*filter(None, [text]), *(old for old in self.remarks if not old.startswith(opening))]
 
     def guarded(self, part: str, *kinds: type) -> "Guard":
         """A fault inside rldiag goes to the report, never to the user's program. It spoils the checks on `kinds`."""

@@ -13,6 +13,7 @@ from rldiag.evidence.steps import EndFlags
 # Another batch size, or a GPU's TF32, rounds a log-probability by up to about a tenth of this.
 ACROSS_BATCHES = 1e-2
 WITHIN_A_BATCH = 1e-5
+MAX_MISTAKES = 4  # that are tried together to explain a rollout
 
 
 def differ(first: Array, second: Array, tolerance: float) -> Array:
@@ -49,6 +50,7 @@ class LogProbs:
     training: Array | None  # in training mode
     comparable: Array  # nothing but the action could make `collecting` differ from `stored`
     location: str | None = None
+    at_loss: bool = False  # they were read from the learner's own ratio, and its stored actions weren't seen
 
 
 @saved("Rollout", keep_first=16)

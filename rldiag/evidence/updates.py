@@ -1,6 +1,7 @@
 """What was seen of a learner's updates."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from rldiag.evidence.arrays import Array
 
@@ -27,9 +28,119 @@ class ResetRows:
 
 
 @dataclass
-class BareTargets:
-    """A minibatch's targets that were the bare reward on all of its `rows` that a time limit cut."""
+class Crossing:
+    """An operation that set each row of a batch against every other."""
 
-    name: str
-    rows: int
+    operation: str
+    shapes: tuple[tuple[int, ...], ...]  # of its operands, and then of its result
+    location: str | None
+
+
+@dataclass
+class Loss:
+    """The form of one loss."""
+
+    step: int  # of training
+    rows: int  # of its batch; 0 if it has no network's output for a batch
+    crossing: Crossing | None = None
+
+
+@dataclass
+class Logits:
+    """What one loss, or one choice of an action, took for logits."""
+
+    step: int
+    used_at: str | None
+    made_by_softmax: bool
+    sample: Array  # (A,) one row of them
+    location: str | None  # where they were made
+
+
+@dataclass
+class TargetGradient:
+    """One use of a bootstrapped target, or of an advantage in a policy's loss."""
+
+    step: int
+    role: Literal["target", "advantage"]
+    moves_weights: bool  # a gradient went through it, to weights that the next step moved
+    location: str | None
+
+
+@dataclass
+class Accumulation:
+    """One step of an optimiser, after an earlier one."""
+
+    step: int
+    weights: int  # the tensors that have a gradient
+    carried: int  # those to which the earlier step's gradient still contributes
+    location: str | None
+    backward_at: str | None
+
+
+@dataclass
+class Weight:
+    """One tensor of weights over a whole run."""
+
+    name: str  # "a (64, 4) tensor of the layer at train.py:31"
+    chooses: bool  # an action or a value is computed from it
+    is_policy_head: bool  # it is of the last layer before the actions
+    gradients: int  # how many of the traced losses gave it one
+    optimiser: int | None  # which holds it, in order of their making
+    stepped: bool  # an optimiser was seen to step while it had a gradient
+    changed: bool
+    location: str | None  # where it is used
+
+
+@dataclass
+class Optimiser:
+    """One optimiser over a whole run."""
+
+    steps: int
+    traced_steps: int
+    location: str | None  # where it was made
+
+
+@dataclass
+class Weights:
+    """What became of a learner's weights."""
+
+    weights: list[Weight]
+    optimisers: list[Optimiser]
+    losses: int  # that were traced
+
+
+@dataclass
+class TargetNetwork:
+    """The last layer of a network behind a learner's bootstraps, over a whole run."""
+
+    updates: int
+    finished: bool  # the program ended by itself
+    is_online: bool  # the same weights are fitted to the targets, or an optimiser holds them
+    changed: bool
+    copied_onto_itself: str | None  # where; "" if the line isn't known, and None if it never was
+    interval_to_come: int | None  # the env steps between copies that the learner declares, if it took fewer
+    location: str | None  # where it is called
+
+
+@dataclass
+class Choices:
+    """The actions that a network chose since the last such piece. S were chosen for a replaced observation."""
+
+    fresh: int
+    calls: Array  # (S,) of step
+    envs: Array  # (S,)
+    ages: Array  # (S,) how many observations the env had returned since
+    said: Array  # (S,) the first number of the network's choice
+    sent: Array  # (S,) the same, of the action that the env got
+    location: str | None
+
+
+@dataclass
+class Finiteness:
+    """How many steps and losses were looked at, and the first number among them that isn't finite."""
+
+    looked_at: int
+    entered: Literal["observation", "reward", "action", "loss", "gradient"] | None = None
+    step: int = 0
+    what: str = ""  # "entry 2 of env 0's observation is nan"
     location: str | None = None

@@ -24,6 +24,8 @@ import rldiag
 from rldiag.capture.envs.track import Track
 from rldiag.capture.sb3 import rollouts
 from rldiag.capture.sb3.model_tap import ModelTap
+from rldiag.capture.torch.tape import Tape
+from rldiag.capture.updates.tap import UpdateTap
 
 
 def cartpoles():
@@ -115,7 +117,11 @@ def test_a_fault_inside_rldiag_goes_to_the_report(monkeypatch):
     ("owner", "name"),
     [
         (ModelTap, "__init__"),
-        (ModelTap, "optimiser_stepped"),
+        (ModelTap, "updating"),
+        (Tape, "before"),
+        (Tape, "after"),
+        (UpdateTap, "before_backward"),
+        (UpdateTap, "end_update"),
         (Track, "stepped"),
         (Track, "follow"),
         (Track, "was_reset"),

@@ -158,14 +158,21 @@ def test_stopped_before_anything_could_be_compared(build, steps, says):
     assert says in skipped(report)["dones-shifted"]
 
 
-def test_a_train_method_of_its_own_leaves_a_replay_learner_s_targets_unexamined():
+def test_a_train_method_of_its_own_is_examined_only_if_its_targets_are_read():
     class Own(DQN):
         def train(self, *args, **kwargs):
             return super().train(*args, **kwargs)
 
+    class Unreadable(DQN):
+        def train(self, gradient_steps, batch_size):
+            self.policy.optimizer.zero_grad()
+            (self.q_net(self.replay_buffer.sample(8).observations)[:, 0] - torch.rand(8)).square().mean().backward()
+            self.policy.optimizer.step()
+
     assert "targets" in verdict(small_dqn(scripted())).examined
-    report = verdict(small_dqn(scripted(), Own))
-    assert report.ok and "not the target" in report.not_examined["targets"]
+    assert "targets" in verdict(small_dqn(scripted(), Own)).examined
+    report = verdict(small_dqn(scripted(), Unreadable))
+    assert not report.ok and not report.codes and "no estimator" in report.not_examined["targets"]
 
 
 @pytest.mark.parametrize(

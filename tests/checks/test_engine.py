@@ -28,8 +28,8 @@ REPORTS = {
         "PPO, evaluated on Gauge",
         set(STAGES[:5]),
     ),
-    "loop": (lambda: audited(fit_values, same_step()), "loop on CartPole-v1", {"storage", "logging", "evaluation"}),
-    "replay loop": (lambda: audited(fit_q, pole()), "loop on CartPole-v1", {"targets", "logging", "evaluation"}),
+    "loop": (lambda: audited(fit_values, same_step()), "loop on CartPole-v1", {"logging", "evaluation"}),
+    "replay loop": (lambda: audited(fit_q, pole()), "loop on CartPole-v1", {"logging", "evaluation"}),
 }
 
 

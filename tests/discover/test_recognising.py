@@ -3,16 +3,20 @@
 import numpy as np
 import pytest
 from hypothesis import given
+from hypothesis import strategies as st
 from learners import SEEDS, episodes, gae
 
 from rldiag.checks.advantages.search import MistakeCounter
-from rldiag.discover import advantages, memory, reset_rows
+from rldiag.discover import advantages, bootstraps, reset_rows
 from rldiag.discover.critics import critics
 from rldiag.discover.history import History, steps_since
-from rldiag.discover.holdings import Batch, Held, Holdings, NetworkOutput
-from rldiag.discover.layouts import layout_like, layouts_for
+from rldiag.discover.holdings import Column, Held, Holdings, NetworkOutput, Used
+from rldiag.discover.layouts import layouts_for
+from rldiag.discover.placing import Placer, series_of
 from rldiag.discover.relations import Grid, relations
-from rldiag.discover.rows import MAX_NUMBERS, flat, keys_of, reduced
+from rldiag.discover.rows import MAX_NUMBERS, Observations, flat, keys_of, reduced
+from rldiag.discover.sampled_rows import SampledRows
+from rldiag.evidence.arrays import FLOAT32_EPS
 from rldiag.evidence.steps import Ending, Step
 
 LENGTH = 7
@@ -20,7 +24,7 @@ LENGTH = 7
 
 def played(steps=30, envs=2, next_step=False):
     """Episodes of LENGTH steps that terminate. Env e is e steps ahead."""
-    rng, history = np.random.default_rng(0), History(0, envs)
+    rng, history = np.random.default_rng(0), History(0, envs, Observations())
     shown, idle = {"": rng.normal(size=(envs, 3))}, np.zeros(envs, bool)
     for clock in range(1, steps + 1):
         returned, ends = {"": rng.normal(size=(envs, 3))}, (clock + np.arange(envs)) % LENGTH == 0
@@ -30,10 +34,6 @@ def played(steps=30, envs=2, next_step=False):
         history.add(Step(clock, shown, rng.integers(9, size=envs), returned, rewards, endings, idle, idle, False))
         shown, idle = returned, ends & next_step
     return history, steps_since([history], 0)
-
-
-def said_of(observations, values, trained=None, head="critic"):
-    return NetworkOutput((head, 0), -9, 0, Batch(keys_of(observations), head, None), len(values), values, trained)
 
 
 def test_a_key_follows_a_row_s_content_whatever_its_dtype_or_batch():
@@ -50,14 +50,15 @@ def test_parts_are_joined_and_wide_rows_are_sampled():
 
 def test_a_final_observation_is_kept_apart_from_the_next_episode_s_first():
     _, steps = played()
-    assert ((steps.next_observations != steps.following).any(axis=1) == steps.ended).all()
+    assert ((steps.next_observations != steps.following) == steps.ended).all()
     assert (steps.acted_on[2:] == steps.following[:-2]).all()
 
 
 def test_a_reset_in_mid_episode_abandons_it():
     history, _ = played(steps=LENGTH - 1)
     history.was_reset({"": np.zeros((2, 3))}, None)
-    assert history.steps[-1].abandoned.tolist() == [True, False] and not history.steps[-1].following.any()
+    last = history.after(0)[-2:]
+    assert last.abandoned.tolist() == [True, False] and (last.following == keys_of(np.zeros((2, 3)))).all()
 
 
 def test_an_array_may_lie_by_time_or_by_env():
@@ -65,13 +66,6 @@ def test_an_array_may_lie_by_time_or_by_env():
     by_time, by_env = layouts_for(10, steps, [np.arange(10)])
     grid = steps.rewards.reshape(5, 2)
     assert (by_time.of_array(grid.ravel()) == grid).all() and (by_env.of_array(grid.T.ravel()) == grid).all()
-
-
-def test_an_order_of_its_own_is_read_from_the_observations_unless_it_has_gaps():
-    _, steps = played(steps=8)
-    keys, order = keys_of(steps.acted_on), np.random.default_rng(0).permutation(16)
-    assert (layout_like(keys[order], steps, keys).rows == order).all()
-    assert layout_like(np.delete(keys, 6), steps, keys) is None
 
 
 @given(SEEDS)
@@ -88,59 +82,61 @@ def test_gamma_and_lambda_are_read_whether_or_not_the_array_is_right(mistakes, s
 @pytest.mark.parametrize(("cuts", "mistakes"), [(True, 0), (False, 1)])
 def test_advantages_are_told_from_the_arrays_around_them(cuts, mistakes):
     _, steps = played()
-    values, ahead = (rows[:, 0].astype(float) for rows in (steps.acted_on, steps.following))
+    values, ahead = (rows[:, 0].astype(float) for rows in (steps.shown, steps.returned))
     alive = ~steps.ended.reshape(-1, 2)
     gains = (steps.rewards + 0.9 * ahead * alive.ravel() - values).reshape(-1, 2)
     for row in reversed(range(len(gains) - 1)):
         gains[row] += 0.9 * 0.5 * gains[row + 1] * (alive[row] | (not cuts))
     others = {"rewards": steps.rewards, "values": values, "noise": np.random.default_rng(1).normal(size=60)}
     holdings = Holdings([Held(name, array) for name, array in {**others, "x": gains}.items()])
-    outputs, groups = [said_of(steps.acted_on, values), said_of(steps.following, ahead)], [np.arange(60)]
-    found = advantages.candidates(holdings, steps, groups, list(critics(steps, outputs, groups)), 3, [])
-    identified = advantages.identify(found, holdings, MistakeCounter().count, True)
+    said, groups = [(steps.acted_on, values), (steps.following, ahead)], [np.arange(60)]
+    possible = list(critics(steps, [NetworkOutput("critic", -9, 0, *pair) for pair in said], groups))
+    found = advantages.candidates(advantages.held_layouts(holdings, steps, groups), possible, [])
+    identified = advantages.identify(found, lambda candidate: [], MistakeCounter().count, True)
     assert (identified.candidate.held.name, identified.mistakes) == ("x", mistakes)
     assert (identified.rollout.gamma, identified.rollout.gae_lambda) == (0.9, 0.5)
 
 
-def ring_of(steps, rows=40, **changes):
-    columns = {"s": steps.acted_on, "a": steps.actions, "r": steps.rewards, "n": steps.next_observations}
-    columns = {**columns, "d": steps.terminated.astype(float), **changes}
-    return Holdings([Held(name, np.roll(column[-rows:], 11, axis=0)) for name, column in columns.items()])
+def used_for(steps, order, numbers, trained=None, columns=None):
+    nothing, keys = np.zeros(len(order), dtype=int), steps.acted_on[order]
+    facts = {"trained": trained, "columns": columns or {}, "precision": FLOAT32_EPS}
+    return Used(("target", 0), "target", None, 99, keys, nothing - 9, nothing, nothing, numbers, numbers, **facts)
 
 
-def test_a_ring_is_found_wherever_it_begins():
-    history, steps = played()
-    found = memory.find(ring_of(steps), history, before=30)
-    flags, _ = memory.terminal_flags(found)
-    assert found.taken == {"observations": "s", "next observations": "n", "rewards": "r", "terminal flags": "d"}
-    assert (flags == steps.terminated[-40:]).all() and found.indices[0] == 11
+def test_a_shuffled_batch_is_traced_by_its_observations_unless_they_repeat():
+    _, steps = played(steps=8)
+    order = np.random.default_rng(0).permutation(16)
+    assert (Placer(steps).places(used_for(steps, order, np.zeros(16))) == order).all()
+    steps.acted_on[3] = steps.acted_on[5]
+    assert set(order[Placer(steps).places(used_for(steps, order, np.zeros(16))) < 0]) == {3, 5}
+    assert (Placer(steps).places(used_for(steps, np.arange(16), np.zeros(16))) == np.arange(16)).all()
 
 
-@pytest.mark.parametrize(
-    ("stored", "scale"),
-    [
-        (lambda steps: steps.rewards / 100, 0.01),
-        (lambda steps: np.where(steps.ended, -10, steps.rewards), 1.0),
-        (lambda steps: np.full(60, -7.0), None),
-        (lambda steps: np.roll(steps.rewards, 2), None),
-    ],
-    ids=["scaled", "changed at endings", "constant", "shifted"],
-)
-def test_rewards_are_read_only_where_they_follow_the_env_s(stored, scale):
-    history, steps = played()
-    found = memory.find(ring_of(steps, r=stored(steps)), history, before=30)
-    assert (found.reward_scale if found.rewards is not None else None) == scale
-
-
-def test_a_buffer_of_only_the_latest_rollout_is_no_memory():
-    history, steps = played()
-    assert memory.find(ring_of(steps), history, before=10) is None
+@given(SEEDS, st.sampled_from([0.5, 0.9, 0.997]), st.sampled_from([0.01, 1, 20]), st.integers(1, 4))
+def test_the_recipe_of_sampled_targets_is_read_though_some_rows_are_wrong(seed, gamma, scale, n_steps):
+    history, steps = played(steps=120, envs=1)
+    rng = np.random.default_rng(seed)
+    order, values = rng.integers(110, size=96), rng.normal(size=96)
+    summed = sum(gamma**k * steps.rewards[order + k] for k in range(n_steps))
+    targets = scale * summed + gamma**n_steps * values + (rng.random(96) < 0.1)
+    successors = steps.next_observations[order + n_steps - 1]
+    columns = {"other": rng.normal(size=96), "value": values, "discounted": gamma**n_steps * values, "target": targets}
+    used = used_for(steps, order, targets, columns={name: Column(one, successors) for name, one in columns.items()})
+    fit = bootstraps.fit_of(SampledRows([used], steps, history._observations, True), None)
+    assert (fit.bootstrap, fit.gamma, fit.reward_scale, fit.n_steps, fit.power) == (
+        "value",
+        gamma,
+        scale,
+        *[n_steps] * 2,
+    )
+    used.numbers = rng.permutation(targets)
+    assert bootstraps.fit_of(SampledRows([used], steps, history._observations, True), None) is None
 
 
 @pytest.mark.parametrize("masked", [True, False])
 def test_a_reset_row_s_fate_is_read_from_its_gradient(masked):
     _, steps = played(next_step=True)
-    output = said_of(steps.acted_on, np.zeros(60), trained=~(steps.only_reset & masked))
-    trained, spared = reset_rows.fates(steps, [output], one_rollout=True)
+    used = used_for(steps, np.arange(60), np.zeros(60), trained=~(steps.only_reset & masked))
+    trained, spared = reset_rows.fates(steps, series_of([used], steps))
     assert ((spared if masked else trained) == steps.only_reset).all() and not (trained if masked else spared).any()
     assert steps.only_reset.any()

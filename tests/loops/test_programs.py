@@ -11,6 +11,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
+from edited_scripts import execute, run, source_of
 from helpers import finding, passed, small_ppo, source_at
 from loop_maker import audited, fit_q, fit_values, pole, recorded, same_step
 from stable_baselines3.common.callbacks import EvalCallback
@@ -64,6 +65,20 @@ def test_a_critic_compiled_in_place_trains_as_it_would():
         watched_critic = fit_values(same_step(), wrap=compiled_in_place)
     assert all(map(torch.equal, plain.parameters(), watched_critic.parameters()))
     assert not rldiag.check(recording).crashed and not rldiag.check(recording).codes
+
+
+@pytest.mark.parametrize("whole", [False, True], ids=["a loss", "a whole update"])
+def test_compiled_code_trains_as_it_would_and_is_not_called_ok(whole):
+    decorate = "@torch.compile(backend='aot_eager')\n    def learn(self):"
+    loss = "lambda a, b: (a - b).square().mean() * next(self.online.parameters()).ndim"
+    loss = f"torch.compile({loss}, backend='eager', fullgraph=True)"
+    edits = ("def learn(self):", decorate) if whole else ("functional.smooth_l1_loss", loss)
+    torch.compiler.reset()
+    plain = execute("q_agent", source_of("q_agent", *edits))["agent"].online
+    torch.compiler.reset()
+    watched_run = run("q_agent", *edits)
+    assert all(map(torch.equal, plain.parameters(), watched_run.variables["agent"].online.parameters()))
+    assert not watched_run.report.codes and "compiled" in watched_run.report.not_examined["targets"]
 
 
 def test_a_torch_with_no_public_is_compiling():
@@ -285,19 +300,18 @@ def test_the_lines_that_fill_a_loop_s_arrays():
     assert "the row" in source_at(finding(audited(fit_q, reusing), "obs-aliased").location)
 
 
-def test_a_reward_that_was_not_read_is_not_shown_as_stored():
+def test_rewards_that_are_not_the_env_s_are_taken_as_given():
     recording = recorded(fit_q, pole(), lambda reward: -7.0)
-    report, stepper = rldiag.check(recording), rldiag.step_through(recording)
-    assert not report.ok and not report.codes and "env's rewards" in report.not_examined["storage"]
-    assert "not read" in stepper.table.value and "stored as it happened" not in repr(stepper)
-    assert rldiag.to_dataframe(recording).stored_reward.isna().all()
+    report = rldiag.check(recording)
+    assert report.ok and "taken as given" in " ".join(str(report).split()) and "reward_scale" not in report.recovered
+    assert set(rldiag.to_dataframe(recording).stored_reward) == {-7} and "rewards-shifted" not in passed(report)
 
 
 @pytest.mark.parametrize("scale", [1, 0.01])
 def test_a_reward_that_was_read_is_shown_as_it_is_stored(scale):
     recording = recorded(fit_q, pole(), lambda reward: reward * scale)
     assert rldiag.check(recording).ok and "not read" not in rldiag.step_through(recording).table.value
-    assert set(rldiag.to_dataframe(recording).stored_reward) == {scale}
+    assert set(rldiag.to_dataframe(recording).stored_reward) == {float(np.float32(scale))}
 
 
 def test_a_program_that_learns_without_torch_is_not_ok():

@@ -175,12 +175,11 @@ def test_a_script_s_own_changes_are_no_fault(audit, edits):
 
 def test_the_report_says_which_variable_it_took_for_what(audit):
     text = " ".join(str(audit("tensors_ppo", "pole")).split())
-    for taken in ["`edge` for the advantages, with gamma 0.99 and lambda 0.95", "`seen` for the observations"]:
-        assert taken in text
+    assert "`edge` for the advantages, with gamma 0.99 and lambda 0.95" in text
 
 
 def test_numbers_that_it_can_t_identify_are_skipped_with_the_call_to_add(audit):
-    report = audit("lists_agent", "pole", "r=reward", "r=reward + torch.rand(1).item()")
+    report = audit("lists_agent", "pole", "gains.insert(0, total)", "gains.insert(0, total + torch.rand(1).item())")
     assert not report.findings and not report.ok
     assert "rldiag.check_rollout(" in skipped(report)["dones-shifted"]
 

@@ -27,6 +27,7 @@ class Listener(Protocol):
         """Returns whether a step is to be recorded."""
 
     def stepped(self, track: Track, step: Step, infos: Any) -> None: ...
+    def glanced(self, track: Track, env: Any, action: Any, result: Any) -> None: ...
     def was_reset(self, track: Track, mask: Any) -> None: ...
     def crashed(self, error: Exception) -> None: ...
 
@@ -36,6 +37,7 @@ class EnvRecorder:
 
     def __init__(self, listener: Listener) -> None:
         self.listener, self._hooks, self.gate = listener, Hooks(), Gate()
+        self.thread = self._hooks.thread
         self._any_plain_env: Hooks | None = None
         self.clock = self.calls = 0  # steps; steps and resets
         self._tracks: dict[int, tuple[Track, weakref.ref[Any]]] = {}  # by the identity of a layer
@@ -129,7 +131,13 @@ class EnvRecorder:
             return self._inner_step(env, step, args, kwargs)
         track = self._tracks.get(id(env), (None,))[0]
         if track is None or track.sent is None:
-            return self.gate.call(step, args, kwargs)
+            result = self.gate.call(step, args, kwargs)
+            try:
+                if track is not None and _is_one_agents(result):
+                    self.listener.glanced(track, env, args[0] if args else None, result)
+            except Exception as error:
+                self.listener.crashed(error)
+            return result
         if track.is_opaque and not track.layers.reports_limits:
             self.expect_plain_envs()
             self._stepping = track
@@ -148,8 +156,8 @@ class EnvRecorder:
         return result
 
     def _record(self, track: Track, env: Any, result: Any) -> None:
-        if not isinstance(result, (tuple, list)) or len(result) not in (4, 5) or isinstance(result[2], dict):
-            return  # Several agents, or an API of its own.
+        if not _is_one_agents(result):
+            return
         try:
             self.clock += 1
             inner = [joined(outputs) for _, outputs in sorted(self._inner.items())] if self._inner else []
@@ -193,6 +201,11 @@ class EnvRecorder:
         except Exception as error:
             self.listener.crashed(error)
         return result
+
+
+def _is_one_agents(result: Any) -> bool:
+    """And not that of several agents, or of an API of the env's own."""
+    return isinstance(result, (tuple, list)) and len(result) in (4, 5) and not isinstance(result[2], dict)
 
 
 def _as_array(action: Any) -> Array:

@@ -16,6 +16,7 @@ from rldiag.capture.hooks import Gate, Hooks
 from rldiag.capture.loop.tap import LoopTap
 from rldiag.capture.sb3.model_tap import ModelTap
 from rldiag.capture.torch.modules import eager
+from rldiag.capture.updates.tap import Torch
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.steps import Step
 
@@ -26,9 +27,12 @@ PREDICT_ARGUMENTS = ("observation", "state", "episode_start", "deterministic", "
 class Adapter:
     """Beside a `loop` it takes on every model that learns or predicts, and otherwise only the one given."""
 
-    def __init__(self, new_feed: Callable[[], Feed], recorder: EnvRecorder, model: Any, loop: LoopTap | None) -> None:
+    def __init__(
+        self, new_feed: Callable[[], Feed], recorder: EnvRecorder, torch: Torch, model: Any, loop: LoopTap | None
+    ) -> None:
+        self._torch = torch
         self._new_feed, self._recorder, self._loop, self._crashed = new_feed, recorder, loop, recorder.listener.crashed
-        self._hooks, self._logging, self._predicting = Hooks(), Gate(), Gate()
+        self._hooks, self._logging, self._predicting = Hooks(recorder.thread), Gate(), Gate()
         self._taps: weakref.WeakKeyDictionary[Any, ModelTap] = weakref.WeakKeyDictionary()
         self._all: list[ModelTap] = []
         self.running: ModelTap | None = None  # inside learn, collect_rollouts or train
@@ -48,17 +52,17 @@ class Adapter:
         if model is not None:
             self.tap_of(model)
 
-    def close(self) -> None:
+    def close(self, finished: bool) -> None:
         self._hooks.remove()
         for tap in self._all:
-            tap.close()
+            tap.close(finished)
 
     def tap_of(self, model: Any) -> ModelTap:
         if model not in self._taps:
             for tap in self._all:  # A study's earlier models mustn't pile up evidence and envs.
                 tap.feed.catch_up() if tap.model() else tap.close()
             self._all = [tap for tap in self._all if tap.model()]
-            self._taps[model] = ModelTap(model, self._new_feed(), self._recorder)
+            self._taps[model] = ModelTap(model, self._new_feed(), self._recorder, self._torch)
             self._all.append(self._taps[model])
         self.latest = self._taps[model]
         if (policy := getattr(model, "policy", None)) is not None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from rldiag.capture.envs.recorder import EnvRecorder
 from rldiag.capture.envs.track import Track
-from rldiag.capture.locations import line_defining, running_line
+from rldiag.capture.locations import running_line
 from rldiag.capture.sb3.conditions import ConditionTap
 from rldiag.capture.sb3.decisions import DecisionTap
 from rldiag.capture.sb3.logger_tap import LoggerTap
@@ -14,22 +14,26 @@ from rldiag.capture.sb3.metric_reads import MetricReads
 from rldiag.capture.sb3.replay import ReplayTap
 from rldiag.capture.sb3.rollout_tap import RolloutTap
 from rldiag.capture.sb3.training_env import TrainingEnv
+from rldiag.capture.sb3.updates import ModelUpdates
+from rldiag.capture.torch.tracer import unseen
+from rldiag.capture.updates.expectations import OF_UPDATES, expect_updates
+from rldiag.capture.updates.tap import Torch, UpdateTap
 from rldiag.evidence.episodes import Cast, Episode, Resumption
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.logged import EvaluationLog, LoggedValue, Readings
 from rldiag.evidence.rollout import LogProbs, Rollout
 from rldiag.evidence.steps import Step
+from rldiag.evidence.targets import Targets
 from rldiag.evidence.transitions import Transitions
-from rldiag.evidence.updates import OptimiserStep
 
-OF_TRAINING = (Episode, Cast, OptimiserStep, LoggedValue, Readings, Resumption)
-OWN_TARGET = "the learner has a train method of its own; rldiag compared what it samples, and not the target it makes"
+OF_TRAINING = (Episode, Cast, *OF_UPDATES, LoggedValue, Readings, Resumption)
+OWN_TARGET = "the learner has a train method of its own; rldiag compared what it samples, and read no target of it"
 
 
 class ModelTap:
     """A training step is one on the model's env, by whatever road, while it collects and no callback runs."""
 
-    def __init__(self, model: Any, feed: Feed, recorder: EnvRecorder) -> None:
+    def __init__(self, model: Any, feed: Feed, recorder: EnvRecorder, torch: Torch) -> None:
         self.model, self.feed, self._recorder = weakref.ref(model), feed, recorder
         proxy = weakref.proxy(model)  # A study's earlier models must be free to go.
         feed.subject, feed.idle = type(model).__name__, True
@@ -47,7 +51,8 @@ class ModelTap:
         replays = self._rollouts is None and getattr(model, "replay_buffer", None) is not None
         self._replay = ReplayTap(feed, proxy) if replays else None
         self._buffer = self._rollouts or self._replay
-        self._running = self._predicted = self._reported = False
+        self.updates = ModelUpdates(feed, model, torch, replays)
+        self._running = self._predicted = self._reported = self._has_updated = False
         self._collecting: bool | None = None  # None until the learner has called collect_rollouts
         self._predicted_at = -1  # the recorder's count of calls
         self._evaluations = 0
@@ -82,13 +87,13 @@ class ModelTap:
                 self._expect("the learner took no step of model.env, or of a wrapper around it or inside it")
                 feed.expect("no episode ended", Episode)
                 feed.expect("the vector env casts nothing, or took no step", Cast)
-                feed.expect("no optimiser took a step", OptimiserStep)
+                feed.expect("no optimiser took a step", *OF_UPDATES)
                 feed.expect("the logger wrote nothing", LoggedValue)
                 feed.expect("no callback of yours logged a value that could show it", Readings)
                 feed.expect("training wasn't interrupted, or evaluated, and then continued", Resumption)
                 feed.required = ("targets",) if self._rollouts else ("storage",) if self._replay else ()
-                if self._replay and line_defining(model, "train"):
-                    feed.disclaimed["targets"] = OWN_TARGET
+                if self.updates.judges_targets:
+                    feed.disclaimed["targets"], feed.required = OWN_TARGET, ("targets",)
             if model.env is not None:
                 self._training_env(model).interrupted = True
             if self._buffer:
@@ -96,13 +101,17 @@ class ModelTap:
 
     def end(self) -> None:
         self._running, self._evaluator_depth = False, None
+        with self.feed.guarded("following the update", Targets, *OF_UPDATES):
+            self.updates.end(self.model())
         with self.feed.guarded("reading the buffer", Rollout, Transitions):
             if self._buffer:
                 self._buffer.end()
             if self.training:
                 self.training.end()
 
-    def close(self) -> None:
+    def close(self, finished: bool = True) -> None:
+        with self.feed.guarded("following the update", Targets, *OF_UPDATES):
+            self.updates.tap.close(finished, self.updates.interval_to_come)
         with self.feed.guarded("recording an evaluation"):
             self.conditions.close()
         self.feed.catch_up()
@@ -120,6 +129,9 @@ class ModelTap:
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if name == "train" and self._rollouts:
             self._rollouts.collected()
+        if name == "train":
+            with self.feed.guarded("following the update", Targets, *OF_UPDATES):
+                self.updates.before_train()
         if name != "collect_rollouts":
             return method(*args, **kwargs)
         outer, self._collecting = bool(self._collecting), True
@@ -162,11 +174,17 @@ class ModelTap:
             if spying:
                 spying.remove()
 
-    def optimiser_stepped(self, rate: float) -> None:
-        if not self.callbacks and (model := self.model()) is not None:
-            self.feed.add(OptimiserStep(model.num_timesteps, rate))
-            if self._rollouts:
+    def updating(self, optimiser: Any) -> UpdateTap | None:
+        """The tap that is to be told of a backward pass, or of this optimiser's step."""
+        if self.callbacks:
+            return None
+        if not self._has_updated:
+            self._has_updated = True
+            expect_updates(self.feed)
+        if self._rollouts and optimiser is not None:
+            with unseen():
                 self._rollouts.updating()
+        return self.updates.tap
 
     def trains_on(self, track: Track, steps: bool) -> bool:
         """Before a call on any env, while the model learns."""
@@ -177,6 +195,7 @@ class ModelTap:
             if model.env is None or self._recorder.track_of(model.env) is not track:
                 return False
             self._training_env(model).interrupted = True
+        self.updates.before_step(track)
         jumped = (self.training.interrupted or self.training.evaluated) and self.training.resume()
         if self._buffer:
             self._buffer.before_step(jumped)
@@ -185,6 +204,7 @@ class ModelTap:
     def trained(self, step: Step, infos: Any) -> None:
         assert self.training is not None
         self._predicted, self._predicted_at = False, -1
+        self.updates.stepped(self.training.track, step, self.model().num_timesteps)  # type: ignore[union-attr]
         episodes = self.training.trained(step)
         if episodes or self._reads.step is not None:
             self._reads.stepped(step, episodes, infos)
@@ -230,5 +250,7 @@ class ModelTap:
                 self._replay.interrupt()
 
     def was_reset(self, track: Track) -> None:
+        if self.training is not None and self.training.track is track:
+            self.updates.was_reset(track)
         if self.training is not None and self.training.was_reset(track, self.algorithm_is_running) and self._replay:
             self._replay.was_reset()

@@ -12,7 +12,7 @@ from rldiag.capture.sb3.rows import Unreadable
 from rldiag.capture.torch.modules import eager, untouched
 from rldiag.evidence.arrays import Parts, pick, size_in_bytes
 from rldiag.evidence.feed import Feed
-from rldiag.evidence.rollout import LogProbs, Rollout
+from rldiag.evidence.rollout import MAX_MISTAKES, LogProbs, Rollout
 from rldiag.evidence.steps import Step
 
 # Shares of the recording's budget: for a rollout's observations, and for final ones that wait to be valued.
@@ -138,7 +138,7 @@ class RolloutTap:
 
     def _rollout(self, truth: rollouts.Truth) -> Rollout:
         rollout = rollouts.rollout_of(self._model, truth, self._rollouts, self._thinning)
-        if truth.merged and self._feed.count_mistakes(rollout, search=True) is None:
+        if truth.merged and self._feed.count_mistakes(rollout, MAX_MISTAKES) is None:
             self._gave_up, self._feed.disclaimed["targets"] = True, UNEXPLAINED
             raise Unreadable(UNEXPLAINED)
         computed_at = line_defining(self._model.rollout_buffer, "compute_returns_and_advantage")

@@ -12,13 +12,12 @@ is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is
 )
 
 
-def uncompiled(hook: Callable[..., None]) -> Callable[..., None]:
+def uncompiled(hook: Callable[..., Any]) -> Callable[..., Any]:
     """A compiler must find nothing in a hook that it traces, and leave alone one that runs beneath it."""
     shielded = getattr(torch, "_disable_dynamo", lambda same: same)(lambda *args: hook(*args))  # It marks a function.
 
-    def unless_traced(*args: Any) -> None:
-        if not (is_compiling() or torch.jit.is_tracing()):
-            shielded(*args)
+    def unless_traced(*args: Any) -> Any:
+        return None if is_compiling() or torch.jit.is_tracing() else shielded(*args)
 
     return unless_traced
 

@@ -42,7 +42,7 @@ class AdvantageCheck:
     def __call__(self, rollouts: Sequence[Rollout], ledger: Ledger) -> list[Rollout]:
         """Returns the rollouts in which a fault was seen for the first time."""
         self._ledger, self._exhibits = ledger, []
-        for _, alike in groupby(rollouts, lambda rollout: (rollout.rewards.shape, rollout.gamma, rollout.gae_lambda)):
+        for _, alike in groupby(rollouts, _likeness):
             self._examine_alike(list(alike))
         return self._exhibits
 
@@ -85,6 +85,8 @@ class AdvantageCheck:
         # A row of zeros is what every mistake gives too.
         self._ledger.examined(UNEXPLAINED_MISMATCH, np.count_nonzero(abs(rollout.rewards) + abs(rollout.values) > 0))
         self._ledger.skip([UNEXPLAINED_MISMATCH], "every reward and value is zero")
+        if not rollout.fitted:
+            self._ledger.recovered |= wording.settings_shown(fit)
         for family in FAMILIES:
             chances, code = family.chances(rollout), family.fault.code
             if chances.any():
@@ -139,6 +141,11 @@ class AdvantageCheck:
         self._ledger.found(
             UNEXPLAINED_MISMATCH, Sighting(summary, int(cells.sum()), details, evidence, (), rollout.location)
         )
+
+
+def _likeness(rollout: Rollout) -> tuple[object, ...]:
+    """Standardised advantages have a scale of their own, so they can't be joined to others."""
+    return rollout.rewards.shape, rollout.gamma, rollout.gae_lambda, rollout.standardised and id(rollout)
 
 
 def _count(cells: Array, family: Family, mistake: Mistake, rollout: Rollout) -> int:

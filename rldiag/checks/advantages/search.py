@@ -17,10 +17,8 @@ from rldiag.checks.advantages.mistakes import (
     Mistake,
 )
 from rldiag.evidence.arrays import Array
-from rldiag.evidence.rollout import Rollout
+from rldiag.evidence.rollout import MAX_MISTAKES, Rollout
 from rldiag.returns import RIGHT, Recipe, shifted, terms
-
-MAX_MISTAKES = 4
 
 
 @dataclass(frozen=True)
@@ -88,7 +86,7 @@ def healthy_fit(comparison: Comparison) -> Fit | None:
     return None
 
 
-def smallest_fits(comparison: Comparison) -> list[Fit]:
+def smallest_fits(comparison: Comparison, most: int = MAX_MISTAKES) -> list[Fit]:
     """One fit for each smallest set of codes that has one, the commonest first."""
     rollout = comparison.rollout
     families = [family for family in FAMILIES if family.chances(rollout).any()]
@@ -96,7 +94,7 @@ def smallest_fits(comparison: Comparison) -> list[Fit]:
     others = [family for family in families if family.fault is not BOOTSTRAP_ROUNDED]
     families = rounded + others if (rollout.integer_rewards & rollout.timed_out).any() else others
     screen = _Screen(comparison)
-    for size in range(1, MAX_MISTAKES + 1):
+    for size in range(1, min(most, 2 if rollout.standardised else MAX_MISTAKES) + 1):
         fits = []
         for chosen in combinations(families, size):
             ways = (way for way in product(*(family.mistakes for family in chosen)) if screen.allows(way))
@@ -113,12 +111,12 @@ class MistakeCounter:
     def __init__(self) -> None:
         self._known: list[Explanation] = []
 
-    def count(self, rollout: Rollout, search: bool) -> int | None:
+    def count(self, rollout: Rollout, most: int) -> int | None:
         comparison = Comparison(rollout)
         if healthy_fit(comparison):
             return 0
         known = (try_explanation(comparison, explanation) for explanation in self._known)
-        if not search or not (fits := list(filter(None, known)) or smallest_fits(comparison)):
+        if not most or not (fits := list(filter(None, known)) or smallest_fits(comparison, most)):
             return None
         self._known = [fits[0].explanation, *(other for other in self._known[:3] if other != fits[0].explanation)]
         return len(fits[0].explanation.mistakes)

@@ -90,3 +90,15 @@ def discount_summary(fit: Fit) -> str:
     rounded = ((abs(round(fitted.gamma, n)), abs(round(gae_lambda, n))) for n in range(1, 8))
     gamma, gae_lambda = next(((g, la) for g, la in rounded if fits(g, g * la)), (fitted.gamma, gae_lambda))
     return f"the advantages follow gamma {gamma:.7g} and lambda {gae_lambda:.7g}, {declared}"
+
+
+def settings_shown(fit: Fit) -> dict[str, float]:
+    """Gamma and lambda, each if another would have given other advantages."""
+    recipe, comparison = fit.explanation.recipe, fit.comparison
+    used = fit.explanation.discount or comparison.declared
+    if comparison.match(recipe, replace(used, gamma=used.gamma - 0.005)).whole:
+        return {}
+    shown = {"gamma": float(f"{used.gamma:.5g}")}
+    if used.gamma and not comparison.match(recipe, replace(used, trace=used.trace - 0.005)).whole:
+        shown["gae_lambda"] = round(used.trace / used.gamma, 5) + 0.0
+    return shown

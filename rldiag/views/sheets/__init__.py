@@ -8,10 +8,20 @@ from rldiag.evidence.evaluation import EvalObservations
 from rldiag.evidence.logged import LoggedValue, Readings
 from rldiag.evidence.rollout import Rollout
 from rldiag.evidence.run import Run
+from rldiag.evidence.targets import Targets
 from rldiag.evidence.transitions import Transitions
 from rldiag.findings import Outcome
 from rldiag.recording import Learner, Recording
-from rldiag.views.sheets import decisions, eval_observations, evaluations, findings, metrics, rollouts, transitions
+from rldiag.views.sheets import (
+    batches,
+    decisions,
+    eval_observations,
+    evaluations,
+    findings,
+    metrics,
+    rollouts,
+    transitions,
+)
 from rldiag.views.sheets.sheet import Binder
 
 
@@ -29,6 +39,7 @@ def _of_learner(learner: Learner, outcome: Outcome) -> list[Binder]:
     binders = [
         rollouts.binder(learner.kept(Rollout)),
         transitions.binder(learner.kept(Transitions)),
+        batches.binder(learner.kept(Targets)),
         evaluations.binder(learner.evaluations),
         decisions.binder(learner.kept(Decision)),
         eval_observations.binder(learner.kept(EvalObservations)),

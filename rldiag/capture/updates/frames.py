@@ -1,5 +1,6 @@
-"""The arrays and numbers that the running frames hold, found by a bounded search."""
+"""A bounded search of the running frames, for what a loss can't show: a rollout's order, own rewards, and names."""
 
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain, islice
@@ -11,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from rldiag.capture.locations import line_filling
 from rldiag.discover.holdings import Held, Holdings
 from rldiag.evidence.arrays import Array
 
@@ -25,7 +27,23 @@ OPAQUE = (str, bytes, type, ModuleType, gym.Env, gym.vector.VectorEnv, gym.Space
 NUMERIC = (Real, np.bool_, np.ndarray, torch.Tensor)
 
 
-def search(frame: FrameType | None, outside: FrameType | None) -> Holdings:
+def search(outside: FrameType | None, largest: int) -> Holdings:
+    """A copy of each array of no more than `largest` numbers."""
+    found = _search(sys._getframe(), outside)
+    found.arrays = [held for held in found.arrays if held.size <= largest and held.numbers is not None]
+    return found
+
+
+def line_keeping_one_array(outside: FrameType | None) -> str | None:
+    """That which fills a list with the same array again and again."""
+    lists = (held for held in _search(sys._getframe(), outside).arrays if isinstance(held.source, list))
+    repeating = (
+        held for held in lists if _is_array(held.source[0]) and 2 * len(set(map(id, held.source))) < len(held.source)
+    )
+    return next((line_filling(held.name) for held in repeating), None)
+
+
+def _search(frame: FrameType | None, outside: FrameType | None) -> Holdings:
     """From `frame` outwards, as far as `outside`."""
     found, cells = Holdings(), 0
     seen: set[int] = set()
@@ -137,11 +155,4 @@ def _columns(records: Sequence[Any] | Array) -> Iterator[tuple[str, Any]]:
     rows = [_fields(record) for record in _newest([item for item in records if item is not None])]
     for name in names:
         if all(name in row for row in rows):
-            column = [row[name] for row in rows]
-            missing = [item is None for item in column]
-            if any(missing) and not all(missing) and _is_array(like := column[missing.index(False)]):
-                # None for a next observation is a common way to mark a terminal row.
-                yield f"[:]{name} is None", missing
-                blank = np.full(np.shape(like), np.nan)
-                column = [blank if item is None else item for item in column]
-            yield f"[:]{name}", column
+            yield f"[:]{name}", [row[name] for row in rows]

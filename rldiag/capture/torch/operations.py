@@ -1,0 +1,63 @@
+"""What kind of thing each torch operation does, by its name."""
+
+from functools import lru_cache
+from typing import Any
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# These keep every number, in its order.
+RESHAPES = _names(
+    "view reshape flatten unflatten ravel squeeze unsqueeze view_as reshape_as contiguous clone detach data to cpu "
+    "cuda float double half bfloat16 long int type type_as as_tensor tensor requires_grad pin_memory "
+    "atleast_1d atleast_2d"
+)
+JOINS = _names("cat concat concatenate stack hstack vstack column_stack")
+REORDERS = _names("permute transpose t T mT swapaxes movedim moveaxis")
+SELECTIONS = _names(
+    "getitem index_select gather take_along_dim masked_select select narrow split chunk unbind tensor_split flip roll "
+    "expand expand_as broadcast_to repeat repeat_interleave tile"
+)
+MOVES = JOINS | REORDERS | SELECTIONS
+RECURRENT = _names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+LAYERS = _names("linear bilinear conv1d conv2d conv3d embedding module") | RECURRENT
+PRODUCTS = _names("matmul mm bmm addmm baddbmm einsum dot inner mv cdist getitem")  # layers, if one side is weights
+ACTIVATIONS = _names("relu tanh sigmoid elu gelu silu mish leaky_relu layer_norm batch_norm dropout")
+LOGARITHMS = _names(
+    "log log_softmax logsumexp logsigmoid cross_entropy nll_loss binary_cross_entropy binary_cross_entropy_with_logits"
+)
+REGRESSIONS = _names("mse_loss smooth_l1_loss huber_loss l1_loss")
+TAKE_LOGITS = _names("softmax log_softmax logsumexp cross_entropy gumbel_softmax")
+EXPORTS = _names("item tolist numpy __array__ __int__ __index__ __float__")
+BLENDS = _names("copy add lerp foreach_copy foreach_add foreach_lerp set_data")
+# Their results owe nothing to their arguments' numbers, or are no numbers.
+IGNORED = _names(
+    "attribute size dim numel len stride data_ptr is_floating_point is_complex is_contiguous element_size __bool__ "
+    "hash format repr register_hook retain_grad eq ne lt le gt ge all any is_all_true isnan isinf isfinite and or "
+    "invert logical_and logical_or logical_not equal allclose set_grad_enabled zeros ones empty full arange linspace "
+    "eye rand randn randint randperm zeros_like ones_like empty_like full_like rand_like randn_like new_zeros "
+    "new_ones new_empty new_full new zero fill normal_ uniform deepcopy reduce_ex setstate dir iter untyped_storage"
+)
+_SYNONYMS = {"subtract": "sub", "multiply": "mul", "negative": "neg", "clip": "clamp", "absolute": "abs"}
+_SYNONYMS |= {"radd": "add", "rmul": "mul", "truediv": "div", "true_divide": "div", "divide": "div"}
+_SYNONYMS |= {"iadd": "add", "isub": "sub", "imul": "mul", "itruediv": "div", "idiv": "div", "rmatmul": "matmul"}
+
+
+@lru_cache(maxsize=4096)
+def name_of(function: Any) -> str:
+    """One name for a function, its method, its operator and their forms in place."""
+    name = getattr(function, "__name__", "")
+    if name in ("__get__", "__set__"):
+        attribute = getattr(function.__self__, "__name__", "")
+        read = attribute if attribute in ("data", "T", "mT") else "attribute"
+        return read if name == "__get__" else "set_data" if attribute == "data" else "attribute"
+    if name in EXPORTS | IGNORED:
+        return name
+    return _SYNONYMS.get(name.strip("_"), name.strip("_"))
+
+
+def writes_in_place(function: Any, kwargs: dict[str, Any]) -> bool:
+    name = function.__name__
+    return kwargs.get("out") is not None or name in ("__iadd__", "__set__") or name.rstrip("_") + "_" == name

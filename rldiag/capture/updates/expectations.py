@@ -1,0 +1,31 @@
+"""Why each kind of evidence on an update may not come."""
+
+from rldiag.evidence.feed import Feed
+from rldiag.evidence.updates import (
+    Accumulation,
+    Choices,
+    Finiteness,
+    Logits,
+    Loss,
+    OptimiserStep,
+    TargetGradient,
+    TargetNetwork,
+    Weights,
+)
+
+CALL_TO_ADD = (
+    ". Just before the update, add print(rldiag.check_rollout(rewards=..., terminated=..., truncated=..., values=..., "
+    "next_values=..., advantages=..., gamma=..., gae_lambda=...))"
+)
+OF_UPDATES = (OptimiserStep, Loss, Logits, TargetGradient, Accumulation, Weights, TargetNetwork, Choices, Finiteness)
+
+
+def expect_updates(feed: Feed) -> None:
+    """Once a learner is known to update."""
+    feed.expect("no loss was traced; one that is computed inside compiled code can't be", Loss)
+    feed.expect("nothing was seen to be used as logits", Logits, applies=False)
+    feed.expect("no bootstrapped target, and no advantage from a critic, was read", TargetGradient)
+    feed.expect("no two steps in a row of one optimiser were traced", Accumulation)
+    feed.expect("the run hasn't ended yet", Weights, Finiteness)
+    feed.expect("no target was seen to bootstrap from a network of its own", TargetNetwork, applies=False)
+    feed.expect("no network was seen to choose an action for one of the env's observations", Choices)

@@ -1,0 +1,60 @@
+"""One learner's recorded steps, over all of its envs."""
+
+import weakref
+from typing import Any
+
+from rldiag.capture.envs.track import Track
+from rldiag.discover.history import History, StepRows, steps_since
+from rldiag.discover.rows import Observations
+from rldiag.evidence.steps import Step
+
+MAX_HISTORIES = 64
+
+
+class Trail:
+    """It needs no torch, which the program may import after its envs have begun."""
+
+    def __init__(self) -> None:
+        self.observations = Observations()
+        self.histories: list[History] = []
+        self.steps = self.clock = self._columns = 0  # all steps, recorded or not; the clock of the last recorded
+        self.has_gaps = False
+        self._by_track: weakref.WeakKeyDictionary[Track, History] = weakref.WeakKeyDictionary()
+
+    def of(self, track: Track) -> History | None:
+        return self._by_track.get(track)
+
+    def add(self, track: Track, step: Step) -> History:
+        if (history := self.of(track)) is None:
+            history = self._by_track[track] = History(self._columns, len(step.rewards), self.observations)
+            self._columns += history.envs
+            self.has_gaps |= len(self.histories) >= MAX_HISTORIES
+            self.histories[:] = [*self.histories[1 - MAX_HISTORIES :], history]
+        history.add(step)
+        self.steps, self.clock = self.steps + history.envs, step.clock
+        return history
+
+    def skip(self, track: Track) -> None:
+        self.has_gaps = True
+        if history := self.of(track):
+            history.skip()
+        self.steps += history.envs if history else 1
+
+    def lose_track(self) -> None:
+        """Steps went by uncounted."""
+        self.has_gaps = True
+        for history in self.histories:
+            history.skip()
+
+    def was_reset(self, track: Track, mask: Any) -> None:
+        if history := self.of(track):
+            history.was_reset(track.shown, mask)
+        elif track.shown:
+            self.observations.add(track.shown, len(next(iter(track.shown.values()))))
+
+    def since(self, clock: int) -> StepRows | None:
+        return steps_since(self.histories, clock)
+
+    @property
+    def is_complete(self) -> bool:
+        return not self.has_gaps and all(history.is_complete for history in self.histories)

@@ -1,0 +1,39 @@
+"""Where did the first NaN or infinity enter?"""
+
+from dataclasses import replace
+
+import pandas as pd
+
+from rldiag.checks.catalog import check
+from rldiag.checks.ledger import Ledger, Sighting
+from rldiag.evidence.updates import Finiteness
+from rldiag.findings import Fault
+
+NON_FINITE_VALUE = Fault(
+    "non-finite-value",
+    "error",
+    "steps and losses",
+    harm="One such number reaches every weight in a step or two, and the run learns nothing from then on.",
+    fix="mend the place where it entered: guard the division, logarithm or root, or skip a batch of one row",
+    unless="",
+    notebook="10_the_update",
+    within="in",
+    spoils=("unexplained-mismatch", "action-mismatch", "train-mode-mismatch", "gradients-not-cleared"),
+)
+FIXES = {
+    "observation": "make the env return finite observations: guard its divisions, and bound a state that can diverge",
+    "reward": "make the env return finite rewards: guard its divisions and logarithms",
+    "action": "guard what turns the network's output into an action: clamp a log std, and keep a variance above zero",
+    "loss": "guard that operation: add an epsilon, clamp its argument, and don't standardise a batch of one row",
+    "gradient": "keep sqrt, log, pow and norm from 0 with an epsilon, also in the branch that where() doesn't take",
+}
+
+
+@check("update", Finiteness, [NON_FINITE_VALUE])
+def examine(seen: Finiteness, ledger: Ledger) -> None:
+    ledger.examined(NON_FINITE_VALUE, seen.looked_at)
+    if seen.entered is not None:
+        details = {"first at": f"step {seen.step:,}", "entered": f"in the {seen.entered}: {seen.what}"}
+        evidence = pd.DataFrame([{"step": seen.step, "entered": seen.entered, "what": seen.what}])
+        summary = f"the first number that isn't finite is in the {seen.entered}, at step {seen.step:,},"
+        ledger.found(replace(NON_FINITE_VALUE, fix=FIXES[seen.entered]), Sighting(summary, 1, details, evidence))

@@ -1,0 +1,1 @@
+"""Checks on targets that bootstrap from a later observation, read at the loss."""

@@ -1,0 +1,184 @@
+"""For each row of a loss, the env step and the account, right or mistaken, that reproduce its target."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from rldiag.evidence.arrays import Array
+from rldiag.evidence.targets import Targets
+
+ROUNDING_STEPS = 16
+# The earliest that reproduces a row is its account: right ones first, and then those that claim the least.
+ACCOUNTS = (
+    "right",
+    "own reward",
+    "reset row",
+    "discount",
+    "own successor",
+    "shifted rewards",
+    "cut off",
+    "crossed",
+    "reset successor",
+    "terminal bootstrapped",
+    "flag early",
+    "flag late",
+    "other successor",
+    "other reward",
+    "no bootstrap",
+    "unread",
+)
+RIGHT = ("right", "own reward", "unread")
+
+
+@dataclass
+class Accounts:
+    """Arrays are (C,) like the origins, or (B,) like the rows, as each says."""
+
+    targets: Targets
+
+    def __post_init__(self) -> None:
+        targets, origins = self.targets, self.targets.origins
+        self.n_steps, self._entries = len(targets.discounts), np.arange(len(origins.row))
+        self.used, self.bootstraps = targets.used[origins.row], targets.bootstraps[origins.row]  # (C,)
+        self.ended = origins.terminated | origins.truncated  # (C, n + 2)
+        # A target spans n steps, unless its episode ends first, or the memory did when it was sampled.
+        self._to_the_end = np.where(
+            self.ended[:, 1:-1].any(axis=1), self.ended[:, 1:-1].argmax(axis=1), self.n_steps - 1
+        )
+        self._known = targets.successor_known[origins.row]
+        early = origins.reached & (np.arange(self.n_steps) < self._to_the_end[:, None])
+        is_short = early.any(axis=1) & ~self._at(origins.reached, self._to_the_end)
+        self.last = np.where(is_short, early.argmax(axis=1), self._to_the_end)  # (C,) the last step spanned, from 0
+        self.terminated = self._at(origins.terminated[:, 1:], self.last)  # (C,)
+        self.timed_out = self._at(origins.truncated[:, 1:], self.last) & ~self.terminated  # (C,)
+        self.reached = self._at(origins.reached, self.last)  # (C,)
+        self.rewards = self._summed(self.last, 0)  # (C,) discounted, and scaled as the program scales them
+        self.discounts = targets.gamma ** (self.last + 1.0)  # (C,) the right ones
+
+    def _at(self, window: Array, places: Array) -> Array:
+        return window[self._entries, places]
+
+    def _summed(self, last: Array, shift: int) -> Array:
+        targets = self.targets
+        if np.isnan(targets.reward_scale):
+            return targets.given[targets.origins.row]
+        terms = targets.origins.rewards[:, 1 + shift :][:, : self.n_steps] * targets.gamma ** np.arange(self.n_steps)
+        return targets.reward_scale * self._at(np.cumsum(terms, axis=1), last)
+
+    def _equal(self, first: Array, second: Array) -> Array:
+        size = np.abs(first) + np.abs(second) + np.abs(np.nan_to_num(self.bootstraps))
+        return np.abs(first - second) <= ROUNDING_STEPS * self.targets.precision * size
+
+    @cached_property
+    def expected(self) -> Array:
+        """(C,) NaN where the network never valued the right observation."""
+        is_masked = (self.bootstraps == 0) & ~self._known
+        value = np.where((self.reached | ~self._known) & ~is_masked, self.bootstraps, np.nan)
+        return self.rewards + np.where(self.terminated, 0.0, self.discounts * value)
+
+    @cached_property
+    def shows_bootstrap(self) -> Array:
+        """(C,) having one, or not, changes the target by more than its rounding."""
+        return ~self._equal(self.rewards, self.rewards + self.discounts * self.bootstraps) & (self.bootstraps != 0)
+
+    def _flags(self, rewards: Array) -> dict[str, Array]:
+        """(C,) for each account of the bootstrap, given these rewards."""
+        origins, known, ended = self.targets.origins, self._known, self.terminated | self.timed_out
+        bare, discounts = self._equal(self.used, rewards), self.targets.discounts
+        added = self._equal(self.used, rewards + self.discounts * self.bootstraps)
+        misweighed = self._equal(self.used, rewards + discounts[self.last] * self.bootstraps)
+        misweighed |= self._equal(self.used, rewards + discounts[-1] * self.bootstraps)
+        is_masked, elsewhere = (self.bootstraps == 0) & ~self.reached & self.timed_out, known & ~self.reached
+        valued, sound = (added | misweighed) & ~bare, ~elsewhere & ~self.terminated & ~is_masked
+        stops = bare & ~ended & ~elsewhere
+        return {
+            "right": np.where(self.terminated, bare, added & sound),
+            "discount": misweighed & sound,
+            "own successor": valued & elsewhere & self.targets.successor_is_own[origins.row] & ~ended,
+            "cut off": bare & self.timed_out,
+            "reset successor": valued & self.timed_out & elsewhere & self._at(origins.restarted, self.last),
+            "terminal bootstrapped": valued & self.terminated,
+            "flag early": stops & self._at(self.ended[:, 2:], self.last),
+            "flag late": stops & self.ended[:, 0],
+            "other successor": valued & elsewhere,
+            "no bootstrap": stops,
+        }
+
+    @cached_property
+    def by_origin(self) -> Array:
+        """(C,) the place in ACCOUNTS of the first that reproduces the target."""
+        targets, origins = self.targets, self.targets.origins
+        found, given = self._flags(self.rewards), targets.given[origins.row]
+        if targets.reward_shift:
+            moved = self._flags(self._summed(self.last, targets.reward_shift))
+            found["shifted rewards"] = moved["right"]
+            found = {
+                name: cells | moved[name] if name in ("own successor", "cut off") else cells
+                for name, cells in found.items()
+            }
+        if self.n_steps > 1:
+            found["crossed"] = self._crossed()
+            found["right"] |= self._cut_short()
+        own = self._flags(given)
+        is_foreign = own["right"] & targets.given_elsewhere[origins.row] & (self.n_steps == 1)
+        found["other reward"], found["own reward"] = is_foreign, own["right"] & ~is_foreign & (not targets.reward_shift)
+        # A reward that the program changed at a time limit may be a bootstrap that was added to it.
+        is_folded = self.timed_out & ~self._equal(given, self.rewards) & ~self._equal(given, given.round(2))
+        for name in ("cut off", "reset successor", "terminal bootstrapped", "other successor"):
+            found[name] |= own[name] & ~is_folded
+        # A round number at a termination is a penalty or a bonus of the program's own.
+        is_round = self._equal(self.used, self.used.round(2)) | self._equal(
+            self.used - self.rewards, (self.used - self.rewards).round(2)
+        )
+        found["own reward"] |= self.terminated & is_round & ~found["terminal bootstrapped"] & (not targets.reward_shift)
+        never = np.zeros(len(self.used), dtype=bool)
+        is_read = np.logical_or.reduce(list(found.values()))
+        found = {name: cells & ~origins.only_reset for name, cells in found.items()}
+        found["reset row"] = origins.only_reset & (is_read | ~self._has_rivals)
+        return np.select([found.get(name, never) for name in ACCOUNTS], list(range(len(ACCOUNTS))), len(ACCOUNTS) - 1)
+
+    @property
+    def _has_rivals(self) -> Array:
+        origins = self.targets.origins
+        return np.bincount(origins.row, ~origins.only_reset)[origins.row] > 0
+
+    def _crossed(self) -> Array:
+        """The sum runs on past its episode's end: for n steps, or to a later termination."""
+        crossed = np.zeros(len(self.used), dtype=bool)
+        for last in range(1, self.n_steps):
+            rewards = self._summed(np.full(len(self.used), last), 0)
+            added = self._equal(self.used, rewards + self.targets.discounts[last] * self.bootstraps)
+            is_reached = self.targets.origins.reached[:, last] | ~self._known
+            stops = self._equal(self.used, rewards) & self.ended[:, 1 + last]
+            crossed |= (last > self._to_the_end) & ((added & is_reached & (last == self.n_steps - 1)) | stops)
+        return crossed
+
+    def _cut_short(self) -> Array:
+        """Where the successor isn't known, any shorter span may be the one that reached the memory's newest row."""
+        short = np.zeros(len(self.used), dtype=bool)
+        for last in range(self.n_steps - 1):
+            target = self._summed(np.full(len(self.used), last), 0) + self.targets.gamma ** (last + 1) * self.bootstraps
+            short |= (last < self._to_the_end) & ~self._known & self._equal(self.used, target)
+        return short
+
+    @cached_property
+    def chosen(self) -> Array:
+        """(B,) each row's origin. A step that led to the observation which the row bootstraps from goes first."""
+        origins = self.targets.origins
+        is_led = (origins.reached | origins.restarted).any(axis=1) & (self.by_origin < len(ACCOUNTS) - 1)
+        order = np.lexsort((self.by_origin, ~is_led, origins.row))
+        return order[np.unique(origins.row[order], return_index=True)[1]]
+
+    @cached_property
+    def names(self) -> Array:
+        """(B,) each row's account. One that may stand for a step which wasn't recorded is never blamed."""
+        names = np.array(ACCOUNTS)[self.by_origin[self.chosen]]
+        return np.where(self.targets.sure | np.isin(names, RIGHT), names, "unread")
+
+    def chances(self, among: Array) -> int:
+        """How many rows were such (C,) origins, and right. A row with several origins counts by their share."""
+        origins = self.targets.origins
+        weights = origins.times * (self.by_origin == self.by_origin[self.chosen][origins.row])
+        shares = np.bincount(origins.row, weights * among) / np.bincount(origins.row, weights)
+        return int(shares[(self.names != "unread") & self.targets.sure].sum() + 1e-9)

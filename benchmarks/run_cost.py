@@ -1,26 +1,38 @@
 """`rldiag run script.py` against `python script.py`, on runs of about a minute: python benchmarks/run_cost.py"""
 
 import os
+import resource
 import shutil
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
 import click
-from pairs import compare
+from pairs import compare_at_once
 
-SCRIPTS = Path(__file__).resolve().parent.parent / "tests" / "loops" / "scripts"
-LENGTHENED = {"tensors_ppo.py": ("range(3)", "range(2800)"), "deque_dqn.py": ("range(400)", "range(90_000)")}
+TESTS = Path(__file__).resolve().parent.parent / "tests"
+# script: the network whose weights are compared, and the edit that makes it last about a minute
+RUNS = {
+    "loops/scripts/tensors_ppo.py": ("critic", "range(3)", "range({})", 1300),
+    "updates/scripts/one_head.py": ("net", "2, 40", "{}, 2048", 70),
+    "loops/scripts/deque_dqn.py": ("q", "range(400)", "range({})", 70_000),
+    "updates/scripts/soft_actor.py": ("actor", "range(90)", "range({})", 18_000),
+}
+CHECKSUM = "\nimport zlib\nprint('checksum', [zlib.crc32(one.detach().numpy().tobytes()) for one in {}.parameters()])\n"
 
 
-def timed(*command: str) -> float:
-    start = time.perf_counter()
+def spent(*command: str) -> tuple[float, str]:
+    """The whole process's CPU seconds, and the line that it printed about its weights."""
     one_thread = {**os.environ, "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, *command, "pole"], check=True, capture_output=True, env=one_thread)
-    return time.perf_counter() - start
+    done = subprocess.run(
+        [sys.executable, *command, "pole"], check=True, capture_output=True, env=one_thread, text=True
+    )
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime, next(
+        line for line in done.stdout.splitlines() if line.startswith("checksum")
+    )
 
 
 @click.command()
@@ -28,11 +40,12 @@ def timed(*command: str) -> float:
 @click.option("--only", default="", help="Run only the scripts whose name holds this text.")
 def main(pairs: int, only: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        shutil.copy(SCRIPTS / "arenas.py", folder)
-        for name, edit in (one for one in LENGTHENED.items() if only in one[0]):
-            script = Path(folder, name)
-            script.write_text((SCRIPTS / name).read_text().replace(*edit))
-            compare(name, partial(timed, str(script)), partial(timed, "-m", "rldiag", "run", str(script)), pairs)
+        shutil.copy(TESTS / "loops/scripts/arenas.py", folder)
+        for name, (network, old, new, length) in (run for run in RUNS.items() if only in run[0]):
+            script = Path(folder, Path(name).name)
+            script.write_text((TESTS / name).read_text().replace(old, new.format(length)) + CHECKSUM.format(network))
+            plain, ours = partial(spent, str(script)), partial(spent, "-m", "rldiag", "run", str(script))
+            compare_at_once(script.name, plain, ours, pairs)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import copy
 import os
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, wraps
 from types import FunctionType
 from typing import Any
 
@@ -28,7 +28,7 @@ class _Hook:
         self.hooks, self.inner, self.around, self.when = hooks, inner, around, when
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        if instance is None or not self.when(instance) or self.hooks.thread not in (threading.get_ident(), ANY_THREAD):
+        if instance is None or not self.when(instance) or self.hooks.thread != threading.get_ident():
             return self.inner.__get__(instance, owner)
         return _Intercepted(self, instance, self.inner.__get__(instance, owner))
 
@@ -86,8 +86,19 @@ class Hooks:
             self._place(definer, name, around, when)
 
     def on_definition(self, cls: type, name: str, around: Around, when: When) -> None:
-        """Hook the one definition of a method that `cls` has."""
-        self._place(cls, name, around, when)
+        """Hook a library's own method, with a plain function: torch's compiler can't follow a descriptor."""
+        if (cls, name, around) in self._placed:
+            return
+
+        @wraps(vars(cls)[name])
+        def hook(instance: Any, *args: Any, **kwargs: Any) -> Any:
+            if not when(instance) or self.thread not in (threading.get_ident(), ANY_THREAD):
+                return link.inner(instance, *args, **kwargs)
+            return around(instance, partial(link.inner, instance), *args, **kwargs)
+
+        link = vars(hook)["link"] = _Hook(self, vars(cls)[name], around, when)
+        setattr(cls, name, hook)
+        self._placed.add((cls, name, around))
 
     def on_attribute_reads(self, base: type, getter: Callable[[Any, str], Any]) -> None:
         """This slows every instance of `base`, so keep it brief."""
@@ -104,7 +115,7 @@ class Hooks:
         self.thread = None
         _open.discard(self)
         for cls, name, _ in self._placed:
-            if isinstance(vars(cls).get(name), _Hook):
+            if _link_of(vars(cls).get(name)) is not None:
                 setattr(cls, name, _without_closed(vars(cls)[name]))
         self._placed.clear()
         self._awaited.clear()
@@ -149,10 +160,15 @@ def _is(target: Any, instance: Any) -> bool:
 
 
 def _without_closed(entry: Any) -> Any:
-    if not isinstance(entry, _Hook):
+    if (link := _link_of(entry)) is None:
         return entry
-    entry.inner = _without_closed(entry.inner)
-    return entry.inner if entry.hooks.thread is None else entry
+    link.inner = _without_closed(link.inner)
+    return link.inner if link.hooks.thread is None else entry
+
+
+def _link_of(entry: Any) -> _Hook | None:
+    link = vars(entry).get("link") if isinstance(entry, FunctionType) else entry
+    return link if isinstance(link, _Hook) else None
 
 
 def _family(base: type) -> Iterator[type]:

@@ -80,6 +80,8 @@ def candidates(arrays: Iterable[tuple[Held, Layout]], critics: list[Critic], fra
             if is_scattered or _agree_in_mid_episode(numbers, grid.rewards, ~inner):
                 continue
             for holds_returns in (False, True) if grid.has_critic else (True,):
+                if holds_returns and grid.has_critic and _is_standardised(numbers[~grid.unreal]):
+                    continue
                 stored = np.where(unvalued, np.nan, numbers - np.nan_to_num(grid.values) * holds_returns)
                 for relation in relations(stored, grid, fractions, not (holds_returns and grid.has_critic)):
                     # Numbers that stand still within an episode follow an undiscounted sum of zeros, whatever they are.
@@ -88,6 +90,11 @@ def candidates(arrays: Iterable[tuple[Held, Layout]], critics: list[Critic], fra
                     if relation.proven or (layout.whole and not unvalued.any()):
                         found.append(Candidate(held, layout, critic, relation, holds_returns, stored))
     return found
+
+
+def _is_standardised(numbers: Array) -> bool:
+    """Where every step pays the same, standardised returns would pass for those of another reward."""
+    return len(numbers) > 1 and abs(numbers.mean()) < 1e-4 and min(abs(numbers.std(ddof=n) - 1) for n in (0, 1)) < 1e-3
 
 
 def varies(numbers: Array) -> bool:
@@ -120,8 +127,9 @@ def identify(found: list[Candidate], own: OwnRewards, count: CountMistakes, may_
         lambda candidate: candidate.relation.proven,
         lambda candidate: candidate.relation.gae_lambda > 0,
         lambda candidate: len(candidate.layout.rows) * 2 > longest,
-        lambda candidate: candidate.shows_critic,
+        lambda candidate: candidate.shows_critic and not candidate.relation.standardised,
         lambda candidate: not candidate.relation.standardised,
+        lambda candidate: candidate.relation.is_round,
     ):
         found = [candidate for candidate in found if better(candidate)] or found
     found.sort(
@@ -130,14 +138,33 @@ def identify(found: list[Candidate], own: OwnRewards, count: CountMistakes, may_
     best: dict[float, Identified] = {}  # by gamma times lambda
     # Looking for mistakes is slow, so it waits until no reading of the arrays does with fewer.
     for most, candidate in product((0, 1, MAX_MISTAKES) if may_search else (0, 1), found[:MAX_JUDGED]):
-        key = round(candidate.relation.gamma * candidate.relation.gae_lambda, 6) if candidate.relation.proven else -1
+        key = _trace(candidate)
+        if most > 1 and not candidate.relation.proven and len(candidate.layout.rows) > 16:
+            continue
         if key not in best or best[key].mistakes > min(most, 2):
             judged = _judge(candidate, own, count, most)
             if key not in best or judged.mistakes < best[key].mistakes:
                 best[key] = judged
-    explained = [option for option in best.values() if option.mistakes < UNEXPLAINED]
+    explained = [option for option in best.values() if option.mistakes < UNEXPLAINED and _is_credible(option)]
+    healthy = max((trace for trace, option in best.items() if not option.mistakes), default=-2)
+    explained = [
+        option
+        for option in explained
+        if not (option.mistakes and option.candidate.relation.standardised and _trace(option.candidate) <= healthy)
+    ]
     sure = [option for option in best.values() if _can_be_blamed(option)]
     return max(explained or sure, key=lambda option: option.mistakes, default=None)
+
+
+def _trace(candidate: Candidate) -> float:
+    return round(candidate.relation.gamma * candidate.relation.gae_lambda, 6) if candidate.relation.proven else -1
+
+
+def _is_credible(identified: Identified) -> bool:
+    """Standardising gives a fit two more free numbers, and a mistake gives it more room still."""
+    relation = identified.candidate.relation
+    is_idle_shift = bool(relation.reward_shift) and np.nanstd(identified.rollout.rewards) == 0
+    return not identified.mistakes or not relation.standardised or (relation.is_round and not is_idle_shift)
 
 
 def _can_be_blamed(identified: Identified) -> bool:
@@ -202,6 +229,10 @@ def _versions(rollout: Rollout, layout: Layout) -> Iterator[Rollout]:
     if (resets := layout.of_steps(layout.steps.only_reset)).any():
         rewards = np.where(resets, np.nan, rollout.rewards)
         versions.append(replace(rollout, rewards=rewards, unreal=np.isnan(rewards)))
+    # Some loops use a rollout's last row only for its value.
+    if not rollout.advantages[-1].any():
+        blanks = ([*version.rewards[:-1], version.rewards[-1] * np.nan] for version in versions)
+        versions = [replace(rollout, rewards=np.array(rows), unreal=np.isnan(rows)) for rows in blanks]
     yield from versions
     # An env that resets itself may keep its final observations back. The value before one is then the best there is.
     withheld = layout.of_steps(layout.steps.next_observations == layout.steps.following) & rollout.timed_out

@@ -8,11 +8,12 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from rldiag.discover.rows import keys_of
 from rldiag.discover.sampled_rows import SampledRows
 from rldiag.evidence.arrays import Array
 
 MIN_GAMMA, MIN_SHARE, ROUNDING_STEPS = 0.3, 0.4, 8
-TRIALS, MAX_ROWS, MAX_BLIND_STEPS = 24, 256, 5
+TRIALS, MAX_ROWS, MAX_BLIND_STEPS = 48, 256, 5
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,9 @@ class Fit:
 
 @dataclass
 class _Table:
-    """M rows in mid-episode."""
+    """M entries: each a row in mid-episode, with the rewards of a step that it could stand for."""
 
-    rows: Array  # (M,) their places among all
+    rows: Array  # (M,) ascending
     targets: Array
     bootstraps: Array
     rewards: Array  # (M, n + 2) from the step before each
@@ -55,6 +56,11 @@ class _Table:
     def agrees(self, summed: Array, discount: float | Array) -> Array:
         size = np.abs(self.targets) + np.abs(self.bootstraps) + np.abs(summed)
         return np.abs(summed + discount * self.bootstraps - self.targets) <= ROUNDING_STEPS * self.precision * size
+
+    def share(self, entries: Array, among: Array | None = None) -> float:
+        """Of the rows, or of those `among` (M,) marks, that have one of these (M,) entries."""
+        rows = np.unique(self.rows if among is None else self.rows[among])
+        return float(np.isin(rows, self.rows[entries]).mean()) if len(rows) else 0.0
 
     def summed(self, fit: Fit) -> Array:
         window = self.rewards[:, 1 + fit.reward_shift :][:, : fit.n_steps]
@@ -66,7 +72,7 @@ def fit_of(rows: SampledRows, earlier: Fit | None) -> Fit | None:
     if earlier is not None and earlier.bootstrap in rows.columns:
         earlier = _scored(earlier, _table(rows, earlier.bootstrap, earlier.n_steps), rows)
         if earlier.share > 0.98 and earlier.pinned:
-            return earlier
+            return _with_given(rows, earlier)
     tables = [(name, n, _table(rows, name, n)) for name in rows.bootstraps() for n in _lengths(rows, name)]
     tables = [entry for entry in tables if len(entry[2].rows) >= 3]
     fits = [fit for entry in tables for fit in _env_fits(rows, *entry, shift=0)]
@@ -76,9 +82,13 @@ def fit_of(rows: SampledRows, earlier: Fit | None) -> Fit | None:
         fits = [fit for entry in tables if entry[2].reached for fit in _given_fits(rows, *entry)]
     best = max(fits, key=_merit, default=None)
     if earlier is not None and earlier.bootstrap in rows.columns:
-        is_better = best is not None and best.share >= earlier.share
+        is_better = best is not None and best.share > earlier.share - 0.01 * (not earlier.pinned)
         best = best if best and is_better and not (np.isnan(best.reward_scale) and earlier.pinned) else earlier
-    return best and replace(best, given=best.given if np.isnan(best.reward_scale) else _given(rows, best))
+    return best and _with_given(rows, best)
+
+
+def _with_given(rows: SampledRows, fit: Fit) -> Fit:
+    return fit if np.isnan(fit.reward_scale) else replace(fit, given=_given(rows, fit))
 
 
 def _merit(fit: Fit) -> tuple[float | bool, ...]:
@@ -101,8 +111,13 @@ def _table(rows: SampledRows, name: Hashable, n_steps: int) -> _Table:
     reached = origins.reached[:, -1]
     is_reached = 2 * len(np.unique(origins.row[inner & reached])) > len(np.unique(origins.row[inner]))
     chosen = np.flatnonzero(inner & reached if is_reached else inner)
-    chosen = chosen[np.unique(origins.row[chosen], return_index=True)[1]]
-    chosen = np.random.default_rng(0).permutation(chosen)[:MAX_ROWS]
+    # One observation may have been paid in several ways, by the action or by chance. Each is an entry.
+    likeness = keys_of(np.column_stack([origins.row[chosen], np.nan_to_num(origins.rewards[chosen])]))
+    chosen = np.sort(chosen[np.unique(likeness, return_index=True)[1]])
+    kept = np.random.default_rng(0).permutation(np.unique(origins.row[chosen]))
+    chosen = chosen[
+        np.isin(origins.row[chosen], kept[: max(16, MAX_ROWS * len(kept) // max(len(chosen), len(kept), 1))])
+    ]
     places, rewards = origins.row[chosen], np.nan_to_num(origins.rewards[chosen])
     return _Table(places, rows.numbers[places], values[places], rewards, rows.precision, is_reached)
 
@@ -114,8 +129,9 @@ def _env_fits(rows: SampledRows, name: Hashable, n_steps: int, table: _Table, sh
     # A trial on a few rows has their rounding in it, so it is only asked to come near.
     errors = np.abs(trials @ matrix.T - table.targets)
     near = errors <= 32 * table.precision * (np.abs(table.targets) + np.abs(table.bootstraps))
-    inliers = near[near.sum(axis=1).argmax()]
-    if inliers.mean() < MIN_SHARE / 2:
+    by_row = np.logical_or.reduceat(near, np.unique(table.rows, return_index=True)[1], axis=1)
+    inliers = near[by_row.sum(axis=1).argmax()]
+    if table.share(inliers) < MIN_SHARE / 2:
         return
     discount = np.linalg.lstsq(matrix[inliers], table.targets[inliers], rcond=1e-10)[0][-1]
     if not 0 < discount < 1.01:
@@ -125,7 +141,7 @@ def _env_fits(rows: SampledRows, name: Hashable, n_steps: int, table: _Table, sh
         fits = [
             _scored(Fit(name, n_steps, gamma, power, scale, shift), table, rows)
             for gamma in _roundings(min(discount, 1.0) ** (1 / power))
-            for scale in _scales(table, Fit(name, n_steps, gamma, power, 1.0, shift), rows)
+            for scale in _scales(table, Fit(name, n_steps, gamma, power, 1.0, shift), rows, inliers)
             if gamma >= MIN_GAMMA
         ]
         best = max(fits, key=lambda fit: fit.share, default=None)
@@ -134,8 +150,10 @@ def _env_fits(rows: SampledRows, name: Hashable, n_steps: int, table: _Table, sh
             yield best
 
 
-def _scales(table: _Table, fit: Fit, rows: SampledRows) -> list[float]:
+def _scales(table: _Table, fit: Fit, rows: SampledRows, inliers: Array) -> list[float]:
     summed, rest = table.summed(fit), table.targets - fit.discounts[-1] * table.bootstraps
+    if summed[inliers].any():
+        summed, rest = summed[inliers], rest[inliers]
     if not summed.any():  # Rewards come only at endings, where the target is the bare reward.
         summed, rest = rows.terminal_rewards()
     if not summed.any():
@@ -178,8 +196,8 @@ def _scored(fit: Fit, table: _Table, rows: SampledRows) -> Fit:
     agrees = table.agrees(summed, fit.discounts[-1])
     pinned = fit.pinned or (agrees & ~table.agrees(summed, fit.discounts[-1] - 0.004)).any()
     # A row with no bootstrap is the checks' to judge. Counting it would favour a column that was already masked.
-    is_bare = table.agrees(summed, 0.0)
-    share = agrees[~is_bare].mean() if (~is_bare).mean() >= MIN_SHARE / 2 else 0.0
+    is_valued = ~np.isin(table.rows, table.rows[table.agrees(summed, 0.0)])
+    share = table.share(agrees, is_valued) if table.share(is_valued) >= MIN_SHARE / 2 else 0.0
     return replace(fit, share=float(share), pinned=bool(pinned))
 
 

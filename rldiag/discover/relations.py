@@ -31,6 +31,16 @@ class Relation:
     standardised: bool = False
     proven: bool = False  # many more different rows follow it than it has free numbers
     pinned: bool = True  # no other gamma and lambda that the program holds would do
+    reward_shift: int = 0
+
+    @property
+    def is_round(self) -> bool:
+        return all(number == round(number, 3) for number in (self.gamma, self.gae_lambda))
+
+    @property
+    def is_plain(self) -> bool:
+        """Its rewards are used as they stand, and its numbers are such as people write."""
+        return self.is_round and self.reward_scale == 1 and not self.reward_shift
 
 
 @dataclass
@@ -79,12 +89,14 @@ def relations(stored: Array, grid: Grid, fractions: Sequence[float], may_be_stan
     loosest = at(sets[-1], stored, *rewards, grid.values, next_values, following, np.ones_like(stored))
     if len(loosest) and _solve(loosest[:, 1:], loosest[:, 0], 4 * tolerance) is None:
         return []
-    for standardised in (False, True) if may_be_standardised else (False,):
-        for reward, rows in product(rewards, sets):
+    real = stored[~grid.unreal & np.isfinite(stored)]
+    is_centred = len(real) > 3 and abs(real.mean()) < 1e-4 * real.std()
+    for standardised in ((True, False) if is_centred else (False, True)) if may_be_standardised else (False,):
+        for (shift, reward), rows in product(zip((0, -1, 1), rewards, strict=True), sets):
             table = at(rows, stored, reward, grid.values, next_values, following)
             fit = _affine if standardised else _plain
             if np.any(table[:, 0]) and (found := fit(table, grid.has_critic, fractions[:MAX_FRACTIONS], tolerance)):
-                return found
+                return [replace(relation, reward_shift=shift) for relation in found]
     return []
 
 
@@ -114,10 +126,9 @@ def _plain(table: Array, has_critic: bool, fractions: Sequence[float], tolerance
         trace, gamma, scale = solution[0], solution[int(has_critic)], 1 + solution[-1] * scales
         proven = len(table) >= len(columns) + SPARE_ROWS
         if found := _in_range(gamma, trace, fractions, reward_scale=_tidied(scale, ()), proven=proven):
-            is_round = all(number == round(number, 3) for number in (found[0].gamma, found[0].gae_lambda))
             # Where every step pays the same, any offset looks like a scale.
-            is_scale = scale > 1e-6 and (np.ptp(reward) > 0 or found[0].reward_scale == round(scale, 3))
-            return found if is_scale and (proven or (is_round and not scales)) else []
+            is_scale = scale > 1e-6 and (np.ptp(reward) > 0 or found[0].reward_scale == float(f"{scale:.2g}"))
+            return found if is_scale and (proven or (found[0].is_round and not scales)) else []
     return []
 
 

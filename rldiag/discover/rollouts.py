@@ -66,11 +66,15 @@ class Reader:
             reading.needed_frames = bool(found.own_rewards) or len(placed) < len(self._terms)
             return found
         reading.needed_frames = True
-        if not (placed and all(layout.whole for _, layout in arrays)) and self._terms:
-            held = list(advantages.held_layouts(self.holdings, self.steps, self.groups))
-            if (other := self._identify(held)) and any(self._follows_from(series, other) for series in self._terms):
+        is_covered = any(
+            2 * sum(len(places) for _, places in series.batches) >= len(self.steps) for series in self._terms
+        )
+        if is_covered and not (placed and all(layout.whole for _, layout in arrays)):
+            held = advantages.held_layouts(self.holdings, self.steps, self.groups)
+            used = [pair for pair in held if any(_are_among(series, pair[0]) for series in self._terms)]
+            if other := self._identify(used):
                 return other if found is None or other.mistakes <= found.mistakes else found
-            arrays = arrays or [pair for pair in held if any(_are_among(series, pair[0]) for series in self._terms)]
+            arrays = arrays or used
         return found or self._with_given_rewards(arrays)
 
     def _arrays(self, terms: list[Series]) -> Arrays:
@@ -114,7 +118,7 @@ class Reader:
         for rewards in likely[:MAX_REWARD_ARRAYS] if critics else ():
             given = replace(self.steps, rewards=rewards)
             found = self._identify([(held, Layout(given, way.rows, False)) for held, way in arrays], critics)
-            if found is not None and found.candidate.relation.reward_scale == 1:
+            if found is not None and found.candidate.relation.is_plain:
                 return self._without_folded_bootstraps(replace(found, own_rewards="the rewards"))
         return None
 

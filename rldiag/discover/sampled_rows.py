@@ -57,10 +57,10 @@ class SampledRows:
         )
 
     def bootstraps(self) -> Iterator[Hashable]:
-        """The columns that a network computed, each once. The target itself would explain anything."""
+        """The columns that a network computed, each once. The target, or what is fitted to it, would explain it."""
         seen = set()
         for name, column in self.columns.items():
-            is_target = np.mean(column.values == self.numbers) > 0.5
+            is_target = max(np.mean(column.values == own) for own in (self.numbers, self.predictions)) > 0.9
             if column.keys is not None and not is_target and column.values.tobytes() not in seen:
                 seen.add(column.values.tobytes())
                 yield name
@@ -152,9 +152,14 @@ class SampledRows:
         """The clock and column of the last step of each episode that a row came from."""
         steps, order = self.steps, np.lexsort((self.steps.call, self.steps.column))
         is_last = steps.ended[order]
-        episodes = np.cumsum(is_last) - is_last
-        is_later = ~steps.first[order] & np.isin(steps.acted_on[order], self.keys)
-        lasts = order[is_last & np.isin(episodes, episodes[is_later | is_last & np.isin(order, self._relevant)])]
+        episodes = np.cumsum(is_last | steps.abandoned[order] | (steps.neighbours[1][order] < 0))
+        episodes = np.concatenate([[0], episodes[:-1]])
+        keys, columns = steps.acted_on[order], steps.column[order]
+        # An evaluation env on the same seed begins as a training episode did.
+        pairs, counts = np.unique(np.unique(np.stack([keys, columns.astype(np.uint64)]), axis=1)[0], return_counts=True)
+        is_sampled = np.isin(keys, self.keys) & (~steps.first[order] | is_last)
+        is_telling = is_sampled & np.isin(keys, pairs[counts == 1])
+        lasts = order[is_last & np.isin(episodes, episodes[is_telling if is_telling.any() else is_sampled])]
         return set(zip(steps.clock[lasts].tolist(), steps.column[lasts].tolist(), strict=True))
 
     def terminal_rewards(self) -> tuple[Array, Array]:

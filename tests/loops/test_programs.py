@@ -68,7 +68,7 @@ def test_a_critic_compiled_in_place_trains_as_it_would():
 
 
 @pytest.mark.parametrize("whole", [False, True], ids=["a loss", "a whole update"])
-def test_compiled_code_trains_as_it_would_and_is_not_called_ok(whole):
+def test_compiled_code_trains_as_it_would(whole):
     decorate = "@torch.compile(backend='aot_eager')\n    def learn(self):"
     loss = "lambda a, b: (a - b).square().mean() * next(self.online.parameters()).ndim"
     loss = f"torch.compile({loss}, backend='eager', fullgraph=True)"
@@ -78,7 +78,8 @@ def test_compiled_code_trains_as_it_would_and_is_not_called_ok(whole):
     torch.compiler.reset()
     watched_run = run("q_agent", *edits)
     assert all(map(torch.equal, plain.parameters(), watched_run.variables["agent"].online.parameters()))
-    assert not watched_run.report.codes and "compiled" in watched_run.report.not_examined["targets"]
+    report = watched_run.report
+    assert not report.codes and ("compiled" in report.not_examined["targets"] if whole else report.ok), report
 
 
 def test_a_torch_with_no_public_is_compiling():

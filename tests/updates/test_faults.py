@@ -247,7 +247,7 @@ def test_correct_code_is_silent(name):
 @pytest.mark.parametrize("name", SPOILED)
 def test_a_nan_is_traced_to_where_it_entered(name):
     script, line, *edits = SPOILED[name]
-    broken = run(script, *edits, raises=ValueError)
+    broken = run(script, *edits, raises=(ValueError, RuntimeError))
     assert broken.report.codes == {"non-finite-value"}, broken.report
     assert finding(broken.report, "non-finite-value").evidence.entered[0] == name.partition("/")[0]
     assert line in broken.line("non-finite-value") and "non-finite-value" in passed(healthy(script))

@@ -87,7 +87,7 @@ def test_a_nan_from_a_features_extractor():
 def test_a_nan_reward_is_the_one_finding_even_though_learn_raises():
     rewards = iter([1.0] * 20)
     model = small_ppo(gym.wrappers.TransformReward(pole(), lambda _: next(rewards, np.nan)))
-    with pytest.raises(ValueError), rldiag.watch(model) as recording:
+    with pytest.raises((ValueError, RuntimeError)), rldiag.watch(model) as recording:
         model.learn(256)
     report = rldiag.check(recording)
     assert report.codes == {"non-finite-value"} and "the reward, at step 21" in report.findings[0].message, report

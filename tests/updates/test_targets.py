@@ -223,12 +223,11 @@ def test_a_recursion_across_envs():
     assert run("remembering", *flat, "0.5 * weight[env + 1]", "0").report.ok
 
 
-def test_returns_that_were_never_put_back_in_order(monkeypatch):
-    alone = ("import arenas", "import gymnasium", "arenas.single(sys.argv[1])", "gymnasium.make('CartPole-v1')")
-    report = run("reinforce", *alone, "to_go.insert(0, total)", "to_go.append(total)").report
+def test_returns_that_were_never_put_back_in_order():
+    report = run("reinforce", *ALONE, "to_go.insert(0, total)", "to_go.append(total)").report
     assert report.codes == {UNEXPLAINED} and "reverse order" in report.findings[0].message
     assert run(
-        "reinforce", *alone, "to_go.insert(0, total)", "to_go.append(total)", "(to_go)", "(to_go[::-1])"
+        "reinforce", *ALONE, "to_go.insert(0, total)", "to_go.append(total)", "(to_go)", "(to_go[::-1])"
     ).report.ok
 
 
@@ -264,3 +263,72 @@ def test_a_saved_recording_keeps_its_batches_and_settings(tmp_path):
     table = rldiag.to_dataframe(path)
     wrong = (table.stored_target - table.expected_target).abs() > 1e-5
     assert wrong.any() and (wrong == (table.truncated & ~table.terminated)).all()
+
+
+ALONE = ("import arenas", "import gymnasium", "arenas.single(sys.argv[1])", "gymnasium.make('CartPole-v1')")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_standardised_returns_with_a_baseline_where_every_step_pays_the_same(seed):
+    """Such returns come close to several other recursions, each with some mistake."""
+    critic = (
+        *(
+            "manual_seed(5)",
+            f"manual_seed({seed}); critic = torch.nn.Sequential(torch.nn.Linear(4, 9), torch.nn.ReLU(), torch.nn.Linear(9, 1))",
+        ),
+        *("net.parameters()", "[*net.parameters(), *critic.parameters()]", "0.9 * total", "0.99 * total"),
+        *(
+            "    while not",
+            "    values = []\n    while not",
+            "        action =",
+            "        values.append(critic(torch.tensor(state)))\n        action =",
+        ),
+        *(
+            "    loss = ",
+            "    to_go, values = (to_go - to_go.mean()) / to_go.std(), torch.cat(values)\n    loss = (values - to_go).square().sum() + ",
+        ),
+        *("* to_go).sum()", "* (to_go - values.detach())).sum()"),
+    )
+    report = run("reinforce", *ALONE, *critic).report
+    assert report.ok and report.recovered["gamma"] == 0.99, report
+
+
+def test_numbered_states_as_one_hot_rows():
+    lake = (
+        *(
+            '"CartPole-v1", max_episode_steps=11',
+            '"FrozenLake-v1", max_episode_steps=4',
+            "env.observation_space.shape[0]",
+            "16",
+        ),
+        *(
+            "torch.as_tensor(",
+            "one_hot(",
+            "class Net",
+            "def one_hot(state): return torch.tensor(np.eye(16)[state]).float()\nclass Net",
+        ),
+    )
+    report = run("q_agent", *lake).report
+    assert report.ok and report.recovered == Q, report
+    assert run("q_agent", *lake, *MERGED["q_agent"]).report.codes == {CUT}
+
+
+def test_evaluation_on_the_training_seed_is_not_taken_for_training():
+    evaluates = "agent.catch_up(); other = globals().setdefault('other', gym.make('CartPole-v1')); other.reset(seed=0)\n        while not other.step(0)[2]: pass"
+    report = run("q_agent", "agent.catch_up()", evaluates).report
+    assert report.ok and "seeds-duplicated" in passed(report), report
+
+
+def test_a_rollout_whose_last_row_only_lends_its_value():
+    report = run("one_head", "reversed(range(LENGTH))", "reversed(range(LENGTH - 1))").report
+    assert report.ok and report.recovered == GAE, report
+
+
+def test_an_online_learner_s_first_time_limit_is_examined_however_late():
+    late = (
+        "range(7)",
+        "range(12)",
+        "    here, over =",
+        "    env._max_episode_steps = 500 if episode < 11 else 5\n    here, over =",
+    )
+    assert run("online", *late, *MERGED["online"]).report.codes == {CUT}

@@ -63,6 +63,12 @@ class EnvRecorder:
             self._any_plain_env = Hooks()
             self._any_plain_env.on_family(gym.Env, "step", self._step, self._is_wanted, and_later=True)
 
+    def expect_only_known_envs(self) -> None:
+        """A plain env is then noticed at its reset."""
+        if self._any_plain_env is not None:
+            self._any_plain_env.remove()
+            self._any_plain_env = None
+
     def close(self) -> None:
         for hooks in filter(None, (self._hooks, self._any_plain_env)):
             hooks.remove()
@@ -143,9 +149,8 @@ class EnvRecorder:
             self._stepping = track
         elif track.is_vector:
             self._stepping = track if track.inner_layers and not track.is_opaque else None
-            if self._any_plain_env is not None and (self.undisturbed or len(track.cores) > MAX_FOLLOWED):
-                self._any_plain_env.remove()
-                self._any_plain_env = None
+            if self.undisturbed or len(track.cores) > MAX_FOLLOWED:
+                self.expect_only_known_envs()
         try:
             result = self.gate.call(step, args, kwargs)
             self._record(track, env, result)

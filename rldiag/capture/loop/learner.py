@@ -18,13 +18,14 @@ from rldiag.evidence.logged import EvaluationLog, LoggedValue, Readings
 from rldiag.evidence.rollout import LogProbs, Rollout
 from rldiag.evidence.steps import Step
 from rldiag.evidence.targets import LossObservations, Targets
+from rldiag.evidence.transitions import Transitions
 from rldiag.evidence.updates import ResetRows
 
 if TYPE_CHECKING:
     from rldiag.capture.updates.tap import Torch, UpdateTap
 
 MAX_WAITING = 4096
-NO_UPDATE = "no torch optimiser was seen to step after a Gymnasium env did"
+NO_UPDATE = "no torch optimiser was seen to step after a Gymnasium env did, outside compiled code"
 OF_EVALUATION = (ActionModes, EvalObservations, StatisticsCount, MaskUse, Decision, StatefulCall)
 
 
@@ -47,6 +48,7 @@ class LoopLearner:
         feed = self._feed
         feed.subject, feed.idle, feed.required = "the program's own loop", True, ("targets",)
         feed.expect(NO_UPDATE + CALL_TO_ADD, Rollout, Targets)
+        feed.expect("rldiag reads only SB3's replay buffers as they are stored", Transitions, applies=False)
         feed.expect(NO_UPDATE, *OF_UPDATES)
         feed.expect("no row of a loss was recognised as an observation", LossObservations)
         feed.expect("no call of step only reset an env", ResetRows)

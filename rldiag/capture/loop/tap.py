@@ -134,6 +134,8 @@ class LoopTap:
         learner.stepped(track, step) if learner.schedule.records else learner.trail.skip(track)
         if learner.tap is not None:
             learner.tap.finite.stepped(learner.trail.steps, track.env(), step.actions, step.observations, step.rewards)
+            if step.endings and any(end.timed_out for end in step.endings.values()):
+                self._missed_a_time_limit(learner.tap)
 
     def glanced(self, track: Track, env: Any, action: Any, result: Any) -> None:
         """At a step that isn't recorded."""
@@ -143,7 +145,12 @@ class LoopTap:
             tap.finite.stepped(learner.trail.steps, env, action, result[0], result[1])
             may_be_cut = len(result) == 5 and result[3] is not False and not tap.targets.saw_time_limit
             if may_be_cut and np.count_nonzero(to_numpy(result[3])):
-                learner.schedule.time_limit_missed()
+                self._missed_a_time_limit(tap)
+
+    def _missed_a_time_limit(self, tap: "UpdateTap") -> None:
+        if not tap.targets.saw_time_limit and not self._learner.schedule.is_open:
+            self._learner.schedule.time_limit_missed(tap.targets.is_replay)
+            tap.trace(True)
 
     def _end_update(self) -> None:
         tap = self._learner.tap
@@ -152,6 +159,7 @@ class LoopTap:
                 if tap.end_update() and self._learner.schedule.windows == 1:
                     self._learner.hand_on_episodes()
                     self._unfollow()
+                    self._recorder.expect_only_known_envs()
 
     def _unfollow(self) -> None:
         while self._followed:

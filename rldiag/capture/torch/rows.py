@@ -41,6 +41,8 @@ class RowTable:
     def could_hold(self, tensor: torch.Tensor) -> list[int]:
         """The widths of observation that its last axes have."""
         widths = dict.fromkeys(accumulate(reversed(tensor.shape), mul, initial=1))
+        if tensor.ndim > 1 and tensor.shape[-1] > 1 and tensor.is_floating_point():
+            del widths[1]  # Its rows are features, and their zeros and ones are no observations.
         return [width for width in widths if width in self.observations.widths]
 
     def recognise(self, tensor: torch.Tensor, clock: int, version: int) -> Array | None:

@@ -128,7 +128,8 @@ class Tape:
     def _before_layer(self, name: str, inputs: tuple[Node, ...], tensors: list[torch.Tensor], site: Site) -> Pending:
         place = 0 if name in ops.LAYERS else next(at for at, node in enumerate(inputs) if not node.is_static)
         data, tensor = inputs[place], tensors[place]
-        if data.rows is None and tensor.numel():
+        is_split = name == "linear" and data.operation == "leaf" and data.width == 1 < tensor.shape[-1]
+        if (data.rows is None or is_split) and tensor.numel():
             is_index, is_image = not tensor.is_floating_point(), name.startswith("conv") or tensor.ndim > 3
             count = tensor.numel() if is_index else len(tensor) if is_image else tensor.shape[:-1].numel()
             data.rows = self.table.enter(tensor, count, self.clock, self.version)

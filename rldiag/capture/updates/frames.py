@@ -40,7 +40,8 @@ def line_keeping_one_array(outside: FrameType | None) -> str | None:
     repeating = (
         held for held in lists if _is_array(held.source[0]) and 2 * len(set(map(id, held.source))) < len(held.source)
     )
-    return next((line_filling(held.name) for held in repeating), None)
+    longest = max(repeating, key=lambda held: len(held.source), default=None)
+    return longest and line_filling(longest.name)
 
 
 def _search(frame: FrameType | None, outside: FrameType | None) -> Holdings:

@@ -70,6 +70,8 @@ class RolloutReader:
         )
         self._vain_searches += any(found.mistakes == UNEXPLAINED for found in reading.rollouts)
         self.wants_frames = reading.needed_frames or not reading.rollouts
+        # Where the critic is fitted to plain returns, the policy's advantages have the lambda to speak of.
+        reading.rollouts.sort(key=lambda found: found.rollout.gae_lambda in (0, 1))
         for place, found in enumerate(reading.rollouts):
             self._enter(found, reading.explained, holdings, is_first=not place, is_sound=not reading.misordered)
         for misordered in reading.misordered:

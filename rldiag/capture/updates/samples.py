@@ -19,6 +19,7 @@ from rldiag.evidence.targets import LossObservations, Settings, Targets
 from rldiag.evidence.updates import TargetGradient
 
 FIRST_ROWS, ROWS, MAX_BATCHES = 256, 2048, 256  # pooled before a first reading, and before each later one
+MAX_EPISODE_ROWS = 2**15  # Only a run's first episodes are studied.
 READ = "At the loss, rldiag read "
 UNPROJECTED = "The target is a distribution: rldiag compared its support with the env's steps, and not its projection"
 
@@ -119,7 +120,8 @@ class SampleReader:
         if batches[0].distributional:
             self._feed.remark(UNPROJECTED)
         self.columns.update(origins.env.tolist())
-        self.trained_endings |= rows.endings_reached()
+        if len(steps) <= MAX_EPISODE_ROWS:
+            self.trained_endings |= rows.endings_reached()
         is_only = np.bincount(origins.row, origins.times)[origins.row] <= 4 * origins.times
         self.saw_time_limit |= bool(((origins.truncated & ~origins.terminated)[:, 1:-1].any(axis=1) & is_only).any())
         self.has_time_limit = bool(steps.timed_out[np.isin(steps.column, list(self.columns))].any())

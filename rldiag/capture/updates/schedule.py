@@ -15,15 +15,15 @@ class Quota:
     most_losses: int  # while recorded time limits have yet to turn up in a batch
 
 
-FIRST, LATER = Quota(1024, 96, 512), Quota(32, 12, 48)
+FIRST, LATER = Quota(384, 64, 384), Quota(32, 12, 48)
 # Of a learner that declares its buffers, so that only the form of its losses is news.
 BRIEF_FIRST, BRIEF_LATER = Quota(1, 8, 8), Quota(1, 2, 2)
-GROWTH, BRIEF_GROWTH = 1.3, 2.0  # of the count of calls, from a window's end to the next one's start
+EARLY_GROWTH, GROWTH, BRIEF_GROWTH = 1.3, 1.5, 2.0  # of the count of calls, from a window's end to the next one's start
 MIN_GAP = 64
-TAIL = 96  # calls: of a long rollout, a later window takes only the end
+TAIL = 64  # calls: of a long rollout, a later window takes only the end
 ALWAYS_RECORDED, LEAD = 4096, 256  # calls: at the start of a run that samples, and at least before each window
 MAX_TRACED_WAIT, MAX_RECORDED_WAIT = 2560, 16384  # calls before the first update
-STUDIED, STUDIED_LATER = 128, 16  # calls of a window
+STUDIED, STUDIED_LATER = 96, 8  # calls of a window
 MAX_HUNTS, HUNT_CALLS = 5, 1024
 
 
@@ -58,7 +58,7 @@ class Schedule:
     @property
     def is_deep_in_a_rollout(self) -> bool:
         """How actions are chosen has been studied, and only the values still matter."""
-        return self._waited > 8 and self.calls - self._opened_at > (STUDIED_LATER if self.windows else STUDIED)
+        return self._waited > 4 and self.calls - self._opened_at > (STUDIED_LATER if self.windows else STUDIED)
 
     @property
     def _waited(self) -> int:
@@ -72,15 +72,20 @@ class Schedule:
     def before_step(self) -> None:
         self.calls += 1
         if not self.is_open and self.calls >= self._opens_at and (self._is_due or self.kind != "rollouts"):
-            self.is_open, self._is_due, self._opened_at = True, False, self.calls
-            self.losses = self.optimiser_steps = self._steps = self._updates = 0
+            self._open()
 
-    def time_limit_missed(self) -> None:
-        """One went by unrecorded, and none has been examined. Each hunt waits for twice as many."""
+    def _open(self) -> None:
+        self.is_open, self._is_due, self._opened_at = True, False, self.calls
+        self.losses = self.optimiser_steps = self._steps = self._updates = 0
+
+    def time_limit_missed(self, is_replayed: bool) -> None:
+        """One came between windows, and none has been examined. Each hunt waits for twice as many."""
         self._time_limits += 1
         if self._time_limits >= 2**self._hunts and self._hunts < MAX_HUNTS and self.calls >= self._hunts_until:
             self._hunts, self._time_limits, self._hunts_until = self._hunts + 1, 0, self.calls + HUNT_CALLS
-            self._opens_at = min(self._opens_at, self.calls if self.kind == "rollouts" else self._hunts_until)
+            self._opens_at = min(self._opens_at, self._hunts_until if is_replayed else self.calls)
+            if self.kind == "samples" and not is_replayed:  # The update that follows at once is its only use.
+                self._open()
 
     def has_enough_losses(self, wants_time_limit: bool) -> bool:
         return self.losses >= (self.quota.most_losses if wants_time_limit else self.quota.losses)
@@ -106,7 +111,8 @@ class Schedule:
         if not (is_enough or self._updates >= self.quota.most_losses):
             return False
         self.is_open, self.windows = False, self.windows + 1
-        growth = BRIEF_GROWTH if self._brief else GROWTH
+        growth = EARLY_GROWTH if self.kind == "samples" and self.calls < ALWAYS_RECORDED else GROWTH
+        growth = BRIEF_GROWTH if self._brief else growth
         self._opens_at = max(int(self.calls * growth), self.calls + MIN_GAP)
         is_early = self._opens_at < ALWAYS_RECORDED and not self._brief
         self._records_from = 0 if is_early else self._opens_at - max(LEAD, self.calls // 32 * (not self._brief))

@@ -15,10 +15,10 @@ from pairs import compare_at_once
 TESTS = Path(__file__).resolve().parent.parent / "tests"
 # script: the network whose weights are compared, and the edit that makes it last about a minute
 RUNS = {
-    "loops/scripts/tensors_ppo.py": ("critic", "range(3)", "range({})", 1300),
-    "updates/scripts/one_head.py": ("net", "2, 40", "{}, 2048", 70),
-    "loops/scripts/deque_dqn.py": ("q", "range(400)", "range({})", 70_000),
-    "updates/scripts/soft_actor.py": ("actor", "range(90)", "range({})", 18_000),
+    "loops/scripts/tensors_ppo.py": ("critic", "range(3)", "range({})", 1000),
+    "updates/scripts/one_head.py": ("net", "2, 40", "{}, 2048", 30),
+    "loops/scripts/deque_dqn.py": ("q", "range(400)", "range({})", 55_000),
+    "updates/scripts/soft_actor.py": ("actor", "range(90)", "range({})", 12_000),
 }
 CHECKSUM = "\nimport zlib\nprint('checksum', [zlib.crc32(one.detach().numpy().tobytes()) for one in {}.parameters()])\n"
 

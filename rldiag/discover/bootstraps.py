@@ -69,7 +69,8 @@ class _Table:
 
 def fit_of(rows: SampledRows, earlier: Fit | None) -> Fit | None:
     """An earlier fit stands unless another is better, so that a fault which begins late is seen against it."""
-    if earlier is not None and earlier.bootstrap in rows.columns:
+    if earlier is not None:
+        rows.expect(earlier.bootstrap)
         earlier = _scored(earlier, _table(rows, earlier.bootstrap, earlier.n_steps), rows)
         if earlier.share > 0.98 and earlier.pinned:
             return _with_given(rows, earlier)
@@ -81,7 +82,7 @@ def fit_of(rows: SampledRows, earlier: Fit | None) -> Fit | None:
     if not fits:
         fits = [fit for entry in tables if entry[2].reached for fit in _given_fits(rows, *entry)]
     best = max(fits, key=_merit, default=None)
-    if earlier is not None and earlier.bootstrap in rows.columns:
+    if earlier is not None:
         is_better = best is not None and best.share > earlier.share - 0.01 * (not earlier.pinned)
         best = best if best and is_better and not (np.isnan(best.reward_scale) and earlier.pinned) else earlier
     return best and _with_given(rows, best)
@@ -109,6 +110,7 @@ def _table(rows: SampledRows, name: Hashable, n_steps: int) -> _Table:
     inner = ~ended & ~origins.only_reset & np.isfinite(origins.rewards[:, 1:-1]).all(axis=1)
     inner &= np.isfinite(values + rows.numbers)[origins.row]
     reached = origins.reached[:, -1]
+    inner &= reached | ~np.isin(origins.row, origins.row[ended & origins.reached.any(axis=1)])
     is_reached = 2 * len(np.unique(origins.row[inner & reached])) > len(np.unique(origins.row[inner]))
     chosen = np.flatnonzero(inner & reached if is_reached else inner)
     # One observation may have been paid in several ways, by the action or by chance. Each is an entry.
@@ -189,7 +191,9 @@ def _given(rows: SampledRows, fit: Fit) -> Hashable | None:
 
 
 def _scored(fit: Fit, table: _Table, rows: SampledRows) -> Fit:
-    if not len(table.rows) or (np.isnan(fit.reward_scale) and fit.given not in rows.columns):
+    if not len(table.rows):
+        return fit
+    if np.isnan(fit.reward_scale) and fit.given not in rows.columns:
         return replace(fit, share=0.0)
     is_given = np.isnan(fit.reward_scale)
     summed = rows.columns[fit.given].values[table.rows] if is_given else fit.reward_scale * table.summed(fit)

@@ -27,7 +27,9 @@ class Series:
 
     @property
     def is_placed(self) -> bool:
-        return bool(np.concatenate([places >= 0 for _, places in self.batches]).mean() >= MIN_SHARE)
+        """Most of its rows were traced, or most of the steps: those may be just the end of its rollout."""
+        rows = np.concatenate([places >= 0 for _, places in self.batches])
+        return bool(max(rows.mean(), np.isfinite(self.numbers).mean()) >= MIN_SHARE)
 
 
 class Placer:

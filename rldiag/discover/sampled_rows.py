@@ -56,6 +56,10 @@ class SampledRows:
             self._joined([part.values for part in parts]), self._resolved(self._joined(keys)) if has_keys else None
         )
 
+    def expect(self, bootstrap: Hashable) -> None:
+        """A program that needs no bootstrap for these rows may not have computed one."""
+        self.columns.setdefault(bootstrap, Column(np.full(len(self), np.nan), np.zeros(len(self), np.uint64)))
+
     def bootstraps(self) -> Iterator[Hashable]:
         """The columns that a network computed, each once. The target, or what is fitted to it, would explain it."""
         seen = set()

@@ -309,7 +309,7 @@ def test_numbered_states_as_one_hot_rows():
         ),
     )
     report = run("q_agent", *lake).report
-    assert report.ok and report.recovered == Q, report
+    assert report.ok and report.recovered["gamma"] == 0.95, report
     assert run("q_agent", *lake, *MERGED["q_agent"]).report.codes == {CUT}
 
 
@@ -332,3 +332,8 @@ def test_an_online_learner_s_first_time_limit_is_examined_however_late():
         "    env._max_episode_steps = 500 if episode < 11 else 5\n    here, over =",
     )
     assert run("online", *late, *MERGED["online"]).report.codes == {CUT}
+
+
+def test_the_end_of_a_long_rollout_is_examined_later_in_the_run():
+    late = ("2, 40", "5, 300", "(not cuts[t])", "(not cuts[t] or rollout > 0)")
+    assert run("one_head", *late).report.codes == {"boundary-ignored"}

@@ -19,7 +19,11 @@ MASKS = ("masked_fill", "where", "setitem")
 def _is_finite(value: Any) -> bool:
     """Quick where the answer is yes."""
     if type(value) is np.ndarray:
-        return value.dtype.kind != "f" or math.isfinite(np.vdot(value, value)) or bool(np.isfinite(value).all())
+        return (
+            value.dtype.kind != "f"
+            or math.isfinite(value.item() if value.size == 1 else np.vdot(value, value))
+            or bool(np.isfinite(value).all())
+        )
     if isinstance(value, float | int | np.number):
         return math.isfinite(value)
     if isinstance(value, dict | tuple | list):

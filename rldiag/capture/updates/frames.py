@@ -41,7 +41,7 @@ def line_keeping_one_array(outside: FrameType | None) -> str | None:
         held for held in lists if _is_array(held.source[0]) and 2 * len(set(map(id, held.source))) < len(held.source)
     )
     longest = max(repeating, key=lambda held: len(held.source), default=None)
-    return longest and line_filling(longest.name)
+    return None if longest is None else line_filling(longest.name)
 
 
 def _search(frame: FrameType | None, outside: FrameType | None) -> Holdings:

@@ -18,11 +18,11 @@ class Quota:
 FIRST, LATER = Quota(384, 64, 384), Quota(32, 12, 48)
 # Of a learner that declares its buffers, so that only the form of its losses is news.
 BRIEF_FIRST, BRIEF_LATER = Quota(1, 8, 8), Quota(1, 2, 2)
-EARLY_GROWTH, GROWTH, BRIEF_GROWTH = 1.3, 1.5, 2.0  # of the count of calls, from a window's end to the next one's start
+EARLY_GROWTH, GROWTH, BRIEF_GROWTH = 1.3, 1.6, 2.0  # of the count of calls, from a window's end to the next one's start
 MIN_GAP = 64
 TAIL = 64  # calls: of a long rollout, a later window takes only the end
 ALWAYS_RECORDED, LEAD = 4096, 256  # calls: at the start of a run that samples, and at least before each window
-MAX_TRACED_WAIT, MAX_RECORDED_WAIT = 2560, 16384  # calls before the first update
+MAX_TRACED_WAIT, MAX_RECORDED_WAIT = 1040, 16384  # calls before the first update
 STUDIED, STUDIED_LATER = 96, 8  # calls of a window
 MAX_HUNTS, HUNT_CALLS = 5, 1024
 
@@ -67,7 +67,11 @@ class Schedule:
     @property
     def _patience(self) -> int:
         """An evaluation may take any number of steps, and no update follows it."""
-        return min(max(4 * self._longest, 1024), MAX_RECORDED_WAIT) if self._longest else MAX_TRACED_WAIT
+        return min(max(2 * self._longest, MAX_TRACED_WAIT), MAX_RECORDED_WAIT) if self._longest else MAX_TRACED_WAIT
+
+    @property
+    def is_hunting(self) -> bool:
+        return self._opened_at < self._hunts_until
 
     def before_step(self) -> None:
         self.calls += 1
@@ -82,8 +86,9 @@ class Schedule:
         """One came between windows, and none has been examined. Each hunt waits for twice as many."""
         self._time_limits += 1
         if self._time_limits >= 2**self._hunts and self._hunts < MAX_HUNTS and self.calls >= self._hunts_until:
+            must_wait = is_replayed and not self.records  # for another, which will be recorded
             self._hunts, self._time_limits, self._hunts_until = self._hunts + 1, 0, self.calls + HUNT_CALLS
-            self._opens_at = min(self._opens_at, self._hunts_until if is_replayed else self.calls)
+            self._opens_at = min(self._opens_at, self._hunts_until - 1 if must_wait else self.calls)
             if self.kind == "samples" and not is_replayed:  # The update that follows at once is its only use.
                 self._open()
 

@@ -209,7 +209,9 @@ class UpdateTap:
     @property
     def _wants_time_limit(self) -> bool:
         targets = self.targets
-        return not targets.saw_time_limit and (targets.kind == "rollouts" or targets.samples.has_time_limit)
+        return not targets.saw_time_limit and (
+            targets.kind == "rollouts" or targets.samples.has_time_limit or self._schedule.is_hunting
+        )
 
     def end_update(self) -> bool:
         """Returns whether that ends a window."""

@@ -17,6 +17,7 @@ Around = Callable[..., Any]
 When = Callable[[Any], bool]
 
 ANY_THREAD = -1
+_placing = threading.RLock()  # All threads share the classes.
 _open: set["Hooks"] = set()
 _awaiting: set[type] = set()  # the classes that tell us of their new subclasses
 
@@ -106,10 +107,11 @@ class Hooks:
         self._spied.append(base)
 
     def _place(self, cls: type, name: str, around: Around, when: When) -> None:
-        inner = vars(cls).get(name)
-        if isinstance(inner, FunctionType | _Hook) and (cls, name, around) not in self._placed:
-            setattr(cls, name, _Hook(self, inner, around, when))
-            self._placed.add((cls, name, around))
+        with _placing:
+            inner = vars(cls).get(name)
+            if isinstance(inner, FunctionType | _Hook) and (cls, name, around) not in self._placed:
+                setattr(cls, name, _Hook(self, inner, around, when))
+                self._placed.add((cls, name, around))
 
     def remove(self) -> None:
         self.thread = None
@@ -179,6 +181,8 @@ def _family(base: type) -> Iterator[type]:
 
 
 def _remove_all() -> None:
+    global _placing
+    _placing = threading.RLock()  # Another thread may have held it.
     for hooks in list(_open):
         hooks.remove()
 

@@ -29,6 +29,8 @@ class Threads:
     def _learns(self, steps: bool) -> None:
         if (thread := threading.current_thread()) is not self._watched and thread not in self._sessions:
             with self._lock:  # Hooks sit on classes, which all threads share.
+                for ended in [other for other in self._sessions if not other.is_alive()]:  # This may have its id.
+                    self._sessions.pop(ended).__exit__(None, None, None)
                 self._sessions[thread] = Session(self._new_feed, None, self._max_updates, is_guest=True).__enter__()
 
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:

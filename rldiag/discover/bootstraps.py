@@ -13,7 +13,7 @@ from rldiag.discover.sampled_rows import SampledRows
 from rldiag.evidence.arrays import Array
 
 MIN_GAMMA, MIN_SHARE, ROUNDING_STEPS = 0.3, 0.4, 8
-TRIALS, MAX_ROWS, MAX_BLIND_STEPS = 48, 256, 5
+TRIALS, MAX_ROWS, MAX_BLIND_STEPS = 128, 256, 5
 
 
 @dataclass(frozen=True)
@@ -127,6 +127,7 @@ def _table(rows: SampledRows, name: Hashable, n_steps: int) -> _Table:
 def _env_fits(rows: SampledRows, name: Hashable, n_steps: int, table: _Table, shift: int) -> Iterator[Fit]:
     matrix = np.column_stack([table.rewards[:, 1 + shift :][:, :n_steps], table.bootstraps])
     samples = np.random.default_rng(0).integers(len(matrix), size=(TRIALS, n_steps + 2))
+    samples[::2, -1] = samples[::2, 0]  # With no row to spare, a trial is likelier to hold no wrong one.
     trials = (np.linalg.pinv(matrix[samples], rcond=1e-10) @ table.targets[samples, None])[..., 0]
     # A trial on a few rows has their rounding in it, so it is only asked to come near.
     errors = np.abs(trials @ matrix.T - table.targets)
@@ -136,7 +137,8 @@ def _env_fits(rows: SampledRows, name: Hashable, n_steps: int, table: _Table, sh
     if table.share(inliers) < MIN_SHARE / 2:
         return
     discount = np.linalg.lstsq(matrix[inliers], table.targets[inliers], rcond=1e-10)[0][-1]
-    if not 0 < discount < 1.01:
+    is_masked_already = discount > 0.9999 and not table.bootstraps.all()
+    if not 0 < discount < 1.01 or is_masked_already:
         return
     spare = len(np.unique(matrix[inliers], axis=0)) - np.linalg.matrix_rank(matrix[inliers])
     for power in dict.fromkeys([n_steps, 1, max(n_steps - 1, 1), n_steps + (n_steps > 1)]):

@@ -5,6 +5,7 @@ import json
 import subprocess
 import sys
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gymnasium as gym
@@ -288,6 +289,15 @@ def test_each_run_of_a_hand_written_sweep_gets_its_own_verdict(updates):
     envs = same_step()
     report = audited(lambda: [fit_values(envs, cuts, updates=updates) for cuts in (True, False, True)])
     assert [(part.ok, *part.codes) for part in report.learners] == [(True,), (False, UNCUT), (True,)]
+
+
+def test_threads_that_follow_each_other_get_a_verdict_each():
+    def program():
+        for cuts in (True, False, True):
+            with ThreadPoolExecutor(1) as pool:
+                pool.submit(lambda cuts: fit_values(same_step(), cuts), cuts).result()
+
+    assert [(part.ok, *part.codes) for part in audited(program).learners] == [(True,), (False, UNCUT), (True,)]
 
 
 def test_a_second_optimiser_made_in_mid_run_is_no_second_learner():

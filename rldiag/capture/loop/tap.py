@@ -68,7 +68,7 @@ class LoopTap:
         """While an SB3 model learns."""
         self._end_update()
         if self._learner.tap is not None:
-            self._learner.tap.trace(False)
+            self._learner.tap.step_aside()
 
     def optimiser_made(self, weights: list[Any]) -> None:
         by_id = {id(weight): weight for weight in weights}
@@ -97,7 +97,7 @@ class LoopTap:
 
     def _go_back(self) -> None:
         assert self._earlier is not None and self._learner.tap is not None
-        self._learner.tap.trace(False)
+        self._learner.tap.step_aside()
         self.feed.withdraw()
         (self.feed, self._learner), self._earlier = self._earlier, None
         self._learner.trail.lose_track()

@@ -80,7 +80,7 @@ class ModelUpdates:
             if self.tap.is_updating:
                 self.tap.end_update()
         finally:
-            self.tap.trace(False)
+            self.tap.step_aside()
         interval, calls = getattr(model, "target_update_interval", 0), getattr(model, "_n_calls", None)
         is_to_come = isinstance(interval, int) and interval > (model._n_updates if calls is None else self._steps)
         self.interval_to_come = interval if is_to_come else None

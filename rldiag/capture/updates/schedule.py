@@ -1,5 +1,6 @@
 """When to record the env's steps, and when to trace torch. It counts and never times, so a verdict repeats."""
 
+import sys
 from dataclasses import dataclass
 from typing import Literal
 
@@ -77,6 +78,10 @@ class Schedule:
         self.calls += 1
         if not self.is_open and self.calls >= self._opens_at and (self._is_due or self.kind != "rollouts"):
             self._open()
+
+    def stop(self) -> None:
+        self.is_open, self._hunts = False, MAX_HUNTS
+        self._opens_at = self._records_from = sys.maxsize
 
     def _open(self) -> None:
         self.is_open, self._is_due, self._opened_at = True, False, self.calls

@@ -73,7 +73,7 @@ class UpdateTap:
         self.update, self.updates = Update(), 0
         self._steps_before = 0  # at the last update
         self._backward_at: Any = None
-        self._copies, self.traces_a_copy = 0, False
+        self._copies, self.traces_a_copy, self._is_running = 0, False, False
         self._is_traced = self._in_closure = False
 
     @property
@@ -88,13 +88,18 @@ class UpdateTap:
 
     def trace_a_copy(self) -> None:
         """Between windows, until the next env step."""
-        if self._copies < MAX_COPIES and self._torch.tracer.tape is None:
+        if self._is_running and self._copies < MAX_COPIES and self._torch.tracer.tape is None:
             self._copies, self.traces_a_copy = self._copies + 1, True
             self._torch.tracer.start(self.tape)
 
     def end_the_copy(self) -> None:
         self.traces_a_copy = False
         self.trace(False)
+
+    def step_aside(self) -> None:
+        """Until the learner next updates."""
+        self._is_running = False
+        self.end_the_copy()
 
     def stepped(self, history: History, step: Step) -> None:
         if history.acted_on is not None and self._torch.tracer.tape is self.tape:
@@ -105,7 +110,7 @@ class UpdateTap:
         self.tape.is_lean = is_routine and self._schedule.is_deep_in_a_rollout
 
     def before_backward(self, loss: Any, inputs: Any, by_function: bool = False) -> None:
-        self.update.losses += 1
+        self.update.losses, self._is_running = self.update.losses + 1, True
         self._backward_at = running_site()
         if self.traces_a_copy:
             self.end_the_copy()
@@ -214,7 +219,15 @@ class UpdateTap:
         )
 
     def end_update(self) -> bool:
-        """Returns whether that ends a window."""
+        """Returns whether that ends a window. A fault in rldiag ends the tracing for good."""
+        try:
+            return self._end_update()
+        except Exception:
+            self._schedule.stop()
+            self.step_aside()
+            raise
+
+    def _end_update(self) -> bool:
         update, self.update, schedule = self.update, Update(), self._schedule
         self.updates, self._steps_before = self.updates + 1, self._trail.steps
         if not schedule.is_open:
@@ -253,7 +266,7 @@ class UpdateTap:
             if self.is_updating:
                 self.end_update()
         finally:
-            self.trace(False)
+            self.step_aside()
         with unseen():
             if self.updates:
                 self.rest()

@@ -104,13 +104,16 @@ def _held(table: Array, has_critic: bool, fractions: Sequence[float], tolerance:
     stored, reward, value, next_value, following = table.T
     gammas = [gamma for gamma in (*fractions, 1.0) if gamma >= MIN_GAMMA]
     lambdas = [*(fraction for fraction in fractions if fraction >= MIN_LAMBDA), 1.0, 0.0] if has_critic else [1.0]
-    pairs = dict.fromkeys(product(gammas, lambdas))
-    held = [
-        Relation(gamma, gae_lambda, proven=len(table) > SPARE_ROWS)
-        for gamma, gae_lambda in pairs
-        if np.abs(reward + gamma * (next_value + gae_lambda * following) - value - stored).max() <= tolerance
-    ]
-    return [replace(relation, pinned=len(held) == 1) for relation in held[:4]]
+    errors = {
+        (gamma, gae_lambda): np.abs(reward + gamma * (next_value + gae_lambda * following) - value - stored)
+        for gamma, gae_lambda in product(gammas, lambdas)
+    }
+    # Beside large rewards, gamma and lambda can change places within the tolerance, so the likeliest pair goes first.
+    held = sorted(
+        (pair for pair, error in errors.items() if error.max() <= tolerance),
+        key=lambda pair: (pair != tuple(fractions[:2]), errors[pair].sum()),
+    )
+    return [Relation(*pair, proven=len(table) > SPARE_ROWS, pinned=len(held) == 1) for pair in held[:4]]
 
 
 def _plain(table: Array, has_critic: bool, fractions: Sequence[float], tolerance: float) -> list[Relation]:

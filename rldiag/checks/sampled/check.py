@@ -93,7 +93,7 @@ def blamed(accounts: Accounts) -> Array:
 
 @check("targets", Targets, FAULTS)
 class TargetCheck:
-    """A step counts once, however often it is sampled."""
+    """A step counts once, however often it is sampled; where steps can't be told apart, each row counts."""
 
     def __init__(self) -> None:
         self._counted: dict[tuple[str, bool], set[tuple[int, int]]] = {}
@@ -101,13 +101,13 @@ class TargetCheck:
     def __call__(self, targets: Targets, ledger: Ledger) -> None:
         accounts = Accounts(targets)
         names = blamed(accounts)
+        is_plain = (targets.origins.times == 1).all() and len(targets.origins.row) == len(names)
         for fault, origins in _chances(accounts).items():
-            rows = origins[accounts.chosen] & (names != "unread")
-            is_plain = len(targets.origins.row) == len(rows) and targets.sure.all()
+            rows = origins[accounts.chosen] & (names != "unread") & targets.sure
             ledger.examined(fault, self._new(accounts, rows, fault, False) if is_plain else accounts.chances(origins))
         for name, (fault, summary) in FINDINGS.items():
             if (rows := names == name).any():
-                count = self._new(accounts, rows, fault, True)
+                count = self._new(accounts, rows, fault, True) if is_plain else int(rows.sum())
                 if count and not ledger.count_if_well_known(fault, count):
                     ledger.found(fault, _sighting(accounts, np.flatnonzero(rows), name, summary, count))
         if "own reward" in names and not np.isnan(targets.reward_scale):

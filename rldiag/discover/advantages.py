@@ -79,7 +79,7 @@ def candidates(arrays: Iterable[tuple[Held, Layout]], critics: list[Critic], fra
             inner = ~grid.ended & ~grid.unreal
             if is_scattered or _agree_in_mid_episode(numbers, grid.rewards, ~inner):
                 continue
-            for holds_returns in (False, True) if grid.has_critic else (True,):
+            for holds_returns in (False, True) if grid.has_critic and not held.is_target else (True,):
                 if holds_returns and grid.has_critic and _is_standardised(numbers[~grid.unreal]):
                     continue
                 stored = np.where(unvalued, np.nan, numbers - np.nan_to_num(grid.values) * holds_returns)

@@ -19,6 +19,7 @@ class Held:
 
     name: str
     source: Any
+    is_target: bool = False  # a value was seen to be fitted to it
 
     @cached_property
     def size(self) -> int:

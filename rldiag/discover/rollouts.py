@@ -61,7 +61,9 @@ class Reader:
 
     def _first(self, placed: list[Series], reading: Reading) -> Identified | None:
         arrays = self._arrays(placed)
-        found = self._identify(arrays) or self._identify([(Held(a.name, -a.numbers), way) for a, way in arrays])
+        found = self._identify(arrays) or self._identify(
+            [(Held(a.name, -a.numbers, a.is_target), way) for a, way in arrays]
+        )
         if found is not None and found.mistakes < UNEXPLAINED and (found.candidate.layout.whole or not found.mistakes):
             reading.needed_frames = bool(found.own_rewards) or len(placed) < len(self._terms)
             return found
@@ -83,7 +85,9 @@ class Reader:
             name = f"the {'targets' if series.first.role == 'target' else 'weights'} of the loss"
             for numbers in filter(varies, [series.numbers, *series.earlier]):
                 if layout := layout_of(numbers, self.steps):
-                    found.setdefault(numbers.tobytes(), (Held(name, numbers[layout.rows]), layout))
+                    found.setdefault(
+                        numbers.tobytes(), (Held(name, numbers[layout.rows], series.first.role == "target"), layout)
+                    )
         return list(found.values())
 
     def _identify(self, arrays: Arrays, critics: list[Critic] | None = None) -> Identified | None:
@@ -152,6 +156,8 @@ class Reader:
         for used, places in (batch for other in fitted for batch in other.batches[::-1]):
             current[places[places >= 0]] = used.predictions[places >= 0]
         options = [[stored, values], [stored, values, current]]
+        if series.first.role == "target" and not found.candidate.relation.standardised:
+            options = [[stored + values]]  # A critic that is fitted to any other mix of them is wrong.
         for numbers, columns in ((one, two) for one in [series.numbers, *series.earlier] for two in options):
             table = np.stack([numbers, *columns, np.ones_like(stored)], axis=1)
             table[self.steps.only_reset] = np.nan

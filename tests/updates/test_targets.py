@@ -244,6 +244,8 @@ def test_returns_that_were_never_put_back_in_order():
             ("gain = (gain - gain.mean()) / (gain.std() + 1e-8)", "gain = torch.rand(20)"),
             "the advantages at one_head.py",
         ),
+        ("one_head", ("gains + values", "gains"), "the targets at one_head.py"),
+        ("one_head", ("gains + values", "gains / gains.std() + values"), "the targets at one_head.py"),
     ],
 )
 def test_numbers_that_follow_no_recipe_are_neither_ok_nor_blamed(script, edits, reason):

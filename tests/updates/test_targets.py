@@ -236,7 +236,7 @@ def test_returns_that_were_never_put_back_in_order():
     [
         (
             "q_agent",
-            ("* later", "* later.sin() + torch.rand(24).numpy()", "goal = ", "goal = torch.rand(24).cos() * 0.5 * "),
+            ("* later", "* later.sin()", "goal = ", "goal = torch.rand(24).cos() * 0.5 * "),
             "follow no estimator",
         ),
         (

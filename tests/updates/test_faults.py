@@ -188,6 +188,30 @@ CORRECT = {
             "scaler.step(self.optimiser); scaler.update()",
         ),
     ),
+    "an action that is turned into a number again after its step": (
+        "one_head",
+        *(
+            "2, 40",
+            "2, 160",
+            "(now, raw.numpy()",
+            "(now, raw.clone().numpy()",
+            "raw.clamp(-2, 2).numpy()",
+            "raw.numpy()",
+        ),
+    ),
+    "a repeated action that stays a tensor": (
+        "q_agent",
+        *(
+            "return int(self.online(torch.as_tensor(state)).argmax())",
+            "return self.online(torch.as_tensor(state)).argmax()",
+        ),
+        *(
+            "move = agent.act(state)",
+            "move = move if step % 3 else agent.act(state)",
+            "env.step(move)",
+            "env.step(int(move))",
+        ),
+    ),
     "action repeat": ("q_agent", "move = agent.act(state)", "move = move if step % 3 else agent.act(state)"),
     "a delay in a wrapper": (
         "q_agent",

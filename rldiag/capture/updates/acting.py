@@ -44,7 +44,9 @@ class ActingTap:
     def stepped(self, history: History, step: Step, acted_on: Array) -> None:
         """`acted_on` (N,) are the keys of the observations that the step should have been chosen for."""
         actions, table = flat({"": step.actions}, history.envs), self._tape.table
-        choices = [choice for node in self._tape.exports if (choice := _as_choice(node, actions))]
+        # An earlier action may be stored, or repeated, after its step. A lean tape leaves out how this one was drawn.
+        computed = [node for node in self._tape.exports if node.clock == self._tape.clock and not self._tape.is_lean]
+        choices = [choice for node in computed if (choice := _as_choice(node, actions))]
         choices = [choice for choice in choices if choice.is_exact] or choices
         if not choices:
             return None if self._recurrence is None else self._recurrence.skipped()

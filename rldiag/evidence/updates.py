@@ -115,7 +115,7 @@ class TargetNetwork:
 
     updates: int
     finished: bool  # the program ended by itself
-    is_online: bool  # the same weights are fitted to the targets, or an optimiser holds them
+    is_online: bool  # the same weights are fitted to the targets, or an optimiser moves them
     changed: bool
     copied_onto_itself: str | None  # where; "" if the line isn't known, and None if it never was
     interval_to_come: int | None  # the env steps between copies that the learner declares, if it took fewer

@@ -25,6 +25,7 @@ class OwnUpdate(DQN):
     def train(self, gradient_steps, batch_size=100):
         rows = self.replay_buffer.sample(batch_size)
         later = (self.q_net if self.bug == "target-not-detached" else self.q_net_target)(rows.next_observations)
+        later = later if self.bug == "target-not-detached" else later.detach()  # SB3 2.3 optimises both networks.
         alive = 1 if self.bug == "termination-bootstrapped" else 1 - rows.dones
         targets = rows.rewards + self.gamma * alive * later.amax(1, keepdim=True)
         values = self.q_net(rows.observations).gather(1, rows.actions.long())

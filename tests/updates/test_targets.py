@@ -236,7 +236,7 @@ def test_returns_that_were_never_put_back_in_order():
     [
         (
             "q_agent",
-            ("* later", "* later.sin()", "goal = ", "goal = torch.rand(24).cos() * 0.5 * "),
+            ("(guess, goal)", "(guess, torch.tensor(goal.numpy() + rng.random(24)).float())"),
             "follow no estimator",
         ),
         (

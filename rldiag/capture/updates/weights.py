@@ -145,9 +145,7 @@ class WeightTap:
         fixed = {one.checksum for one in watched if one.facts.chooses and not one.facts.changed}
         for layer, location in self._bootstrapping.items():
             own = [self._watch(tensor) for tensor in layer.weights]
-            is_online = any(
-                one.facts.chooses or one.facts.optimiser is not None or one.checksum in fixed for one in own
-            )
+            is_online = any(one.facts.chooses or one.facts.stepped or one.checksum in fixed for one in own)
             copied = self._copied_onto_itself.line_of(own[-1].tensor)
             changed = any(one.facts.changed for one in own)
             yield TargetNetwork(updates, finished, is_online, changed, copied, interval_to_come, location)

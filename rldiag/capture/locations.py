@@ -42,9 +42,14 @@ class Site(NamedTuple):
 
     code: CodeType
     instruction: int
-    line: int
     is_users: bool
     in_distribution: bool  # it called `torch.distributions`
+
+    @property
+    def line(self) -> int:
+        """Looking it up costs too much to do for every operation."""
+        lines = (line for start, end, line in self.code.co_lines() if start <= self.instruction < end)
+        return next(lines, None) or self.code.co_firstlineno
 
     def location(self) -> str | None:
         """In a library's code, that of the user's line which is running now."""
@@ -60,7 +65,7 @@ def running_site() -> Site:
         if (kind := _kinds.get(file := frame.f_code.co_filename)) is None:
             kind = _kinds[file] = _kind_of(file, str(frame.f_globals.get("__name__")))
         if kind in ("user", "library") or frame.f_back is None:
-            return Site(frame.f_code, frame.f_lasti, frame.f_lineno, kind == "user", in_distribution)
+            return Site(frame.f_code, frame.f_lasti, kind == "user", in_distribution)
         frame, in_distribution = frame.f_back, in_distribution or kind == "distribution"
 
 

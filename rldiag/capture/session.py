@@ -2,7 +2,6 @@
 
 import sys
 import threading
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
@@ -71,6 +70,7 @@ class Session:
     def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
         finished = error is None or (isinstance(error, SystemExit) and not error.code)
         with self._undo:
+            self._safely(self.recorder.lull.end)
             if self.models is not None:
                 self._safely(self.models.close, finished)
             if self._loop is not None:
@@ -86,8 +86,8 @@ class Session:
         from rldiag.capture.updates.tap import Torch
 
         tracer = Tracer(self.recorder.gate, self._thread, self._update_crashed, self._differentiated)
-        events = Events(self, self._thread)
-        self._torch = Torch(tracer, self._outside, events.notice_pairings, weakref.WeakKeyDictionary())
+        events = Events(self, self._thread, self.recorder.lull)
+        self._torch = Torch(tracer, self._outside, events.notice_pairings, self.recorder.lull)
         self._undo.callback(self._safely, tracer.close)
         self._undo.callback(self._safely, events.close)
         if self._loop is not None:
@@ -121,6 +121,7 @@ class Session:
         return None if self.models is not None and self.models.running is not None else self._loop
 
     def before_use(self, track: Track, env: Any, steps: bool) -> bool:
+        self.recorder.lull.end()
         if steps and self._updating:
             self._updating = False
             if self._max_updates is not None and self.updates >= self._max_updates:
@@ -128,8 +129,12 @@ class Session:
         wanted = self.models is not None and self.models.before_use(track, env, steps)
         if self._loop is None:
             return wanted
-        has_models = self.models is not None and self.models.latest is not None
-        return ((loop := self._own_loop) is not None and loop.before_use(track, env, steps, has_models)) or wanted
+        loop = self._own_loop
+        return (loop is not None and loop.before_use(track, env, steps, self._has_models)) or wanted
+
+    @property
+    def _has_models(self) -> bool:
+        return self.models is not None and self.models.latest is not None
 
     def stepped(self, track: Track, step: Step, infos: Any) -> None:
         if self.models is not None:
@@ -139,8 +144,11 @@ class Session:
         track.news.clear()
 
     def glanced(self, track: Track, env: Any, action: Any, result: Any) -> None:
+        self.recorder.lull.end()
         if (loop := self._own_loop) is not None:
             loop.glanced(track, env, action, result)
+            if self._max_updates is None and not self._has_models:
+                loop.lull_steps(track, env, has_two_flags=len(result) == 5)
 
     def was_reset(self, track: Track, mask: Any) -> None:
         if self.models is not None:
@@ -152,6 +160,7 @@ class Session:
     def _find_learner(self, optimiser: Any) -> None:
         running, self._told = self.models and self.models.running, None
         try:
+            self.recorder.lull.end()
             if not self.recorder.gate.busy and (owner := running or self._loop):
                 self._told = owner.updating(optimiser)
         except Exception as error:
@@ -188,6 +197,7 @@ class Session:
 
     def optimiser_grew(self, optimiser: Any) -> None:
         if self._torch is not None and len(optimiser.param_groups) == 1:
+            self._safely(self.recorder.lull.end)
             self._torch.made_at[optimiser] = running_line()
             if self._loop is not None:
                 self._safely(self._loop.optimiser_made, optimiser.param_groups[0]["params"])

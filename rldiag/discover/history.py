@@ -75,8 +75,8 @@ class History:
     def is_complete(self) -> bool:
         return self.recorded == self.calls and self.calls * self.envs <= MAX_ROWS
 
-    def skip(self) -> None:
-        self.calls, self.current = self.calls + 1, None
+    def skip(self, calls: int = 1) -> None:
+        self.calls, self.current = self.calls + calls, None
 
     def was_reset(self, shown: Parts, mask: Any) -> None:
         followed, self.current = self.current is not None, self._observations.add(shown, self.envs)

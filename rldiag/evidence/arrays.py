@@ -1,5 +1,6 @@
 """Array types, and observations of any space as a flat mapping of arrays."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ Array = NDArray[Any]
 Parts = dict[str, Array]
 
 FLOAT32_EPS = float(np.finfo(np.float32).eps)
+_NUMBERS = (float, np.floating, np.integer)
 
 
 def to_numpy(value: Any) -> Array:
@@ -119,3 +121,20 @@ def brief_apart(first: Parts, second: Parts) -> tuple[str, str]:
                 name = f"{key or 'entry'}[{place}] = " if part.size > 1 or key else ""
                 return name + ours, name + other
     return brief(first), brief(second)
+
+
+def is_finite(value: Any) -> bool:
+    """Of a number, an array, a tensor or any nest of them. It runs at every step, so it is quick to say yes."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return (
+            value.dtype.kind != "f"
+            or math.isfinite(sum(value.ravel().tolist()) if value.size <= 64 else np.vdot(value, value))
+            or bool(np.isfinite(value).all())
+        )
+    if kind is float or kind is int or isinstance(value, _NUMBERS):
+        return math.isfinite(value)
+    if isinstance(value, dict | tuple | list):
+        return all(map(is_finite, value.values() if isinstance(value, dict) else value))
+    is_dense = hasattr(value, "isfinite") and not value.is_sparse
+    return not is_dense or bool(value.detach().isfinite().all())

@@ -69,3 +69,9 @@ def dtypes_of(space: gym.Space) -> Parts:
     parts = space.spaces if isinstance(space, gym.spaces.Dict) else {"": space}
     likes = {key: np.empty(0, part.dtype) for key, part in parts.items() if part.dtype is not None}
     return {key: like for key, like in likes.items() if like.dtype.kind in "biuf"}
+
+
+def widest_output(env: Any, is_vector: bool) -> int:
+    """Of a network that gives means and spreads of the actions, and a value."""
+    space = (getattr(env, "single_action_space", None) if is_vector else None) or getattr(env, "action_space", None)
+    return 2 * (gym.spaces.flatdim(space) if isinstance(space, gym.Space) and space.is_np_flattenable else 16) + 1

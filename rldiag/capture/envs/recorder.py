@@ -14,6 +14,7 @@ from rldiag.capture.envs.outputs import Output, is_batch, joined, read_output
 from rldiag.capture.envs.sub_envs import MAX_FOLLOWED
 from rldiag.capture.envs.track import Track
 from rldiag.capture.hooks import Gate, Hooks
+from rldiag.capture.lull import Lull
 from rldiag.evidence.arrays import Array, as_parts
 from rldiag.evidence.steps import Step
 
@@ -37,7 +38,7 @@ class EnvRecorder:
 
     def __init__(self, listener: Listener) -> None:
         self.listener, self._hooks, self.gate = listener, Hooks(), Gate()
-        self.thread = self._hooks.thread
+        self.thread, self.lull = self._hooks.thread, Lull()
         self._any_plain_env: Hooks | None = None
         self.clock = self.calls = 0  # steps; steps and resets
         self._tracks: dict[int, tuple[Track, weakref.ref[Any]]] = {}  # by the identity of a layer
@@ -128,9 +129,20 @@ class EnvRecorder:
         return self.gate.call(step_async, args, kwargs)
 
     def _step(self, env: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        if not self.gate.busy:
+        lull = self.lull
+        if self.gate.busy:
+            return self._inner_step(env, step, args, kwargs)
+        if not (lull.calls_left and id(env) == lull.env and args):
             self._send(env, args, kwargs)
-        return self._step_wait(env, step, *args, **kwargs)
+            return self._step_wait(env, step, *args, **kwargs)
+        lull.calls_left, lull.calls = lull.calls_left - 1, lull.calls + 1
+        result = self.gate.call(step, args, kwargs)
+        try:
+            if not lull.passes_step(args[0], result):
+                self.listener.glanced(self._tracks[id(env)][0], env, args[0], result)
+        except Exception as error:
+            self.listener.crashed(error)
+        return result
 
     def _step_wait(self, env: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self.gate.busy:

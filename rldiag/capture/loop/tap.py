@@ -5,12 +5,13 @@ from collections import deque
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-import gymnasium as gym
 import numpy as np
 
+from rldiag.capture.envs.layers import widest_output
 from rldiag.capture.envs.recorder import MAX_FOLLOWED_TRACKS, EnvRecorder
 from rldiag.capture.envs.track import Track
 from rldiag.capture.loop.learner import LoopLearner
+from rldiag.capture.lull import Lull
 from rldiag.evidence.arrays import to_numpy
 from rldiag.evidence.episodes import Cast, Episode
 from rldiag.evidence.feed import Feed
@@ -66,6 +67,7 @@ class LoopTap:
 
     def step_aside(self) -> None:
         """While an SB3 model learns."""
+        self._recorder.lull.end()
         self._end_update()
         if self._learner.tap is not None:
             self._learner.tap.step_aside()
@@ -90,7 +92,7 @@ class LoopTap:
                 self._close_earlier()
         if not self.has_stepped:
             return None
-        if optimiser is not None:
+        if optimiser is not None and self._owners.get(optimiser) != id(self._learner):
             self._owners[optimiser] = id(self._learner)
         self._learner.updating()
         return self._learner.tap
@@ -108,14 +110,14 @@ class LoopTap:
         tap, schedule = learner.tap, learner.schedule
         if tap is not None and tap.is_updating:
             self._end_update()
-        if tap is not None and tap.traces_a_copy:
+        if tap is not None:
             tap.end_the_copy()
         if steps:
             schedule.before_step()
         if tap is not None and schedule.is_open:
             tap.trace(learner.has_updated or not has_models)
             if not (steps and learner.trail.of(track)):
-                tap.tape.widest_output = max(tap.tape.widest_output, widest_output(env, track))
+                tap.tape.widest_output = max(tap.tape.widest_output, widest_output(env, track.is_vector))
         is_new = track.sub_envs is None and not (track.used_at and steps)
         if is_new and not schedule.windows and len(self._followed) < MAX_FOLLOWED_TRACKS:
             self._followed.append(track)
@@ -147,6 +149,23 @@ class LoopTap:
             if may_be_cut and np.count_nonzero(to_numpy(result[3])):
                 self._missed_a_time_limit(tap)
 
+    def lull_steps(self, track: Track, env: Any, has_two_flags: bool) -> None:
+        """After a step that wasn't recorded: let the next ones pass, and the updates among them if all are alike."""
+        learner, lull = self._learner, self._recorder.lull
+        tap, calls = learner.tap, learner.schedule.calls_to_spare
+        if tap is None or not calls or not tap.is_calm or self._earlier is not None:
+            return
+
+        def catch_up(lull: Lull) -> None:
+            learner.schedule.calls += lull.calls
+            learner.trail.skip(track, lull.steps)
+            tap.catch_up(lull)
+
+        # The schedule needs to know where each rollout ends.
+        lull.begin(catch_up, tap.optimisers if learner.schedule.kind == "samples" else ())
+        lull.env, lull.calls_left = id(env), calls
+        lull.wants_time_limit = has_two_flags and not tap.targets.saw_time_limit and learner.schedule.may_hunt
+
     def _missed_a_time_limit(self, tap: "UpdateTap") -> None:
         if not tap.targets.saw_time_limit and not self._learner.schedule.is_open:
             self._learner.schedule.time_limit_missed(tap.targets.is_replay)
@@ -164,11 +183,3 @@ class LoopTap:
     def _unfollow(self) -> None:
         while self._followed:
             self._recorder.unfollow(self._followed.pop())
-
-
-def widest_output(env: Any, track: Track) -> int:
-    """Of a network that gives means and spreads of the actions, and a value."""
-    space = (getattr(env, "single_action_space", None) if track.is_vector else None) or getattr(
-        env, "action_space", None
-    )
-    return 2 * (gym.spaces.flatdim(space) if isinstance(space, gym.Space) and space.is_np_flattenable else 16) + 1

@@ -16,14 +16,13 @@ from rldiag.capture.sb3.rollout_tap import RolloutTap
 from rldiag.capture.sb3.training_env import TrainingEnv
 from rldiag.capture.sb3.updates import ModelUpdates
 from rldiag.capture.torch.tracer import unseen
-from rldiag.capture.updates.expectations import OF_UPDATES, expect_updates
+from rldiag.capture.updates.expectations import OF_UPDATES, expect_updates, guarding_update
 from rldiag.capture.updates.tap import Torch, UpdateTap
 from rldiag.evidence.episodes import Cast, Episode, Resumption
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.logged import EvaluationLog, LoggedValue, Readings
 from rldiag.evidence.rollout import LogProbs, Rollout
 from rldiag.evidence.steps import Step
-from rldiag.evidence.targets import Targets
 from rldiag.evidence.transitions import Transitions
 
 OF_TRAINING = (Episode, Cast, *OF_UPDATES, LoggedValue, Readings, Resumption)
@@ -101,7 +100,7 @@ class ModelTap:
 
     def end(self) -> None:
         self._running, self._evaluator_depth = False, None
-        with self.feed.guarded("following the update", Targets, *OF_UPDATES):
+        with guarding_update(self.feed):
             self.updates.end(self.model())
         with self.feed.guarded("reading the buffer", Rollout, Transitions):
             if self._buffer:
@@ -110,7 +109,7 @@ class ModelTap:
                 self.training.end()
 
     def close(self, finished: bool = True) -> None:
-        with self.feed.guarded("following the update", Targets, *OF_UPDATES):
+        with guarding_update(self.feed):
             self.updates.tap.close(finished, self.updates.interval_to_come)
         with self.feed.guarded("recording an evaluation"):
             self.conditions.close()
@@ -130,7 +129,7 @@ class ModelTap:
         if name == "train" and self._rollouts:
             self._rollouts.collected()
         if name == "train":
-            with self.feed.guarded("following the update", Targets, *OF_UPDATES):
+            with guarding_update(self.feed):
                 self.updates.before_train()
         if name != "collect_rollouts":
             return method(*args, **kwargs)

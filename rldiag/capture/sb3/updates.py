@@ -3,9 +3,9 @@
 from collections import deque
 from typing import Any
 
+from rldiag.capture.envs.layers import widest_output
 from rldiag.capture.envs.track import Track
 from rldiag.capture.locations import line_defining
-from rldiag.capture.loop.tap import widest_output
 from rldiag.capture.updates.schedule import LEAD, Schedule
 from rldiag.capture.updates.tap import Reads, Torch, UpdateTap
 from rldiag.capture.updates.trail import Trail
@@ -35,11 +35,10 @@ class ModelUpdates:
     def before_step(self, track: Track) -> None:
         if self.tap.is_updating:
             self.tap.end_update()
-        if self.tap.traces_a_copy:
-            self.tap.end_the_copy()
+        self.tap.end_the_copy()
         self._schedule.before_step()
         if self._schedule.calls == 1:
-            self.tap.tape.widest_output = widest_output(track.env(), track)
+            self.tap.tape.widest_output = widest_output(track.env(), track.is_vector)
         if self._schedule.is_open:
             self.tap.trace(self._acts_its_own_way and self._schedule.calls < TRACED_ACTING)
 

@@ -10,6 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from rldiag.capture.hooks import ANY_THREAD, Hooks
+from rldiag.capture.lull import Lull
 from rldiag.capture.torch.modules import is_compiling, uncompiled
 
 # torch iterates over its hooks as it calls them, so one pair serves every listener of every thread.
@@ -32,12 +33,12 @@ class Listener(Protocol):
 class Events:
     """Those of one thread."""
 
-    def __init__(self, listener: Listener, thread: int) -> None:
-        self.listener, self.hooks = listener, Hooks(thread)
+    def __init__(self, listener: Listener, thread: int, lull: Lull) -> None:
+        self.listener, self.hooks, self._lull = listener, Hooks(thread), lull
         self.hooks.on_definition(torch.Tensor, "backward", self._backward, _is_eager)
         self.hooks.on_definition(torch.optim.Optimizer, "add_param_group", self._add_param_group, _is_eager)
         self.hooks.on_definition(torch.nn.Module, "load_state_dict", self._load_state_dict, _is_eager)
-        self._before_backward = uncompiled(listener.before_backward)
+        self._before_backward = uncompiled(self._tell_of_loss)
         self._after_backward = uncompiled(listener.after_backward)
         self._in_backward = False
         self._listed: tuple[int, Any, int, int] | None = None  # a module, and the code, line and instruction that asked
@@ -63,14 +64,31 @@ class Events:
     def _backward(self, loss: Any, backward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if self._in_backward:  # A mode of the program's own calls the method again.
             return backward(*args, **kwargs)
-        self._before_backward(loss, kwargs.get("inputs"))
+        is_told = self._before_backward(loss, kwargs.get("inputs"))
         self._in_backward = True
         try:
             result = backward(*args, **kwargs)
         finally:
             self._in_backward = False
-        self._after_backward()
+        if is_told:
+            self._after_backward()
         return result
+
+    def _tell_of_loss(self, loss: Any, inputs: Any) -> bool:
+        if self._lull.passes_loss(loss):
+            return False
+        self.listener.before_backward(loss, inputs)
+        return True
+
+    def before_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
+        if id(optimiser) in (counts := self._lull.optimiser_steps) and lowest_rate(optimiser) >= 0:
+            counts[id(optimiser)] += 1
+        else:
+            self.listener.before_optimiser_step(optimiser, any(map(callable, (*args[1:], *kwargs.values()))))
+
+    def after_step(self, optimiser: Any) -> None:
+        if id(optimiser) not in self._lull.optimiser_steps:
+            self.listener.after_optimiser_step(optimiser)
 
     def _add_param_group(self, optimiser: Any, add: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = add(*args, **kwargs)
@@ -113,22 +131,21 @@ def _stop(listener: Events | Learning) -> None:
         _handles.pop().remove()
 
 
-def _of_this_thread() -> list[Listener]:
-    thread = threading.get_ident()
-    return [one.listener for one in _listening if isinstance(one, Events) and one.hooks.thread == thread]
-
-
 def _before_step(optimiser: Any, args: Any, kwargs: Any) -> None:
-    for one in list(_listening):
-        if isinstance(one, Learning):
+    thread = threading.get_ident()
+    for one in tuple(_listening):
+        if type(one) is Learning:
             one.learns(True)
-    for listener in _of_this_thread():
-        listener.before_optimiser_step(optimiser, any(map(callable, (*args[1:], *kwargs.values()))))
+    for one in tuple(_listening):  # The thread may have got its session just now.
+        if type(one) is Events and one.hooks.thread == thread:
+            one.before_step(optimiser, args, kwargs)
 
 
 def _after_step(optimiser: Any, args: Any, kwargs: Any) -> None:
-    for listener in _of_this_thread():
-        listener.after_optimiser_step(optimiser)
+    thread = threading.get_ident()
+    for one in tuple(_listening):
+        if type(one) is Events and one.hooks.thread == thread:
+            one.after_step(optimiser)
 
 
 def _is_eager(instance: Any) -> bool:

@@ -1,6 +1,7 @@
 """Why each kind of evidence on an update may not come."""
 
-from rldiag.evidence.feed import Feed
+from rldiag.evidence.feed import Feed, Guard
+from rldiag.evidence.targets import Targets
 from rldiag.evidence.updates import (
     Accumulation,
     Choices,
@@ -18,6 +19,10 @@ CALL_TO_ADD = (
     "next_values=..., advantages=..., gamma=..., gae_lambda=...))"
 )
 OF_UPDATES = (OptimiserStep, Loss, Logits, TargetGradient, Accumulation, Weights, TargetNetwork, Choices, Finiteness)
+
+
+def guarding_update(feed: Feed) -> Guard:
+    return feed.guarded("following the update", Targets, *OF_UPDATES)
 
 
 def expect_updates(feed: Feed) -> None:

@@ -9,27 +9,11 @@ import numpy as np
 from rldiag.capture.envs.layers import layers_of, local_envs
 from rldiag.capture.locations import line_defining, line_spoiling, running_line
 from rldiag.capture.torch.nodes import Node, ancestors
-from rldiag.evidence.arrays import as_parts, to_numpy
+from rldiag.evidence.arrays import as_parts, is_finite, to_numpy
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.updates import Finiteness
 
 MASKS = ("masked_fill", "where", "setitem")
-
-
-def _is_finite(value: Any) -> bool:
-    """Quick where the answer is yes."""
-    if type(value) is np.ndarray:
-        return (
-            value.dtype.kind != "f"
-            or math.isfinite(value.item() if value.size == 1 else np.vdot(value, value))
-            or bool(np.isfinite(value).all())
-        )
-    if isinstance(value, float | int | np.number):
-        return math.isfinite(value)
-    if isinstance(value, dict | tuple | list):
-        return all(map(_is_finite, value.values() if isinstance(value, dict) else value))
-    is_dense = hasattr(value, "isfinite") and not value.is_sparse
-    return not is_dense or bool(value.detach().isfinite().all())
 
 
 def _first_bad(value: Any) -> tuple[str, float]:
@@ -53,9 +37,9 @@ class FiniteTap:
     def stepped(self, step: int, env: Any, action: Any, observation: Any, reward: Any) -> None:
         """After a reset, with None for the action and the reward."""
         self._looked_at += 1
-        if self._done or (_is_finite(observation) and _is_finite(reward) and _is_finite(action)):
+        if self._done or (is_finite(observation) and is_finite(reward) and is_finite(action)):
             return
-        if not _is_finite(action):
+        if not is_finite(action):
             if not self.look_at_weights():
                 self._report(Finiteness(0, "action", step, "{}{}".format(*_first_bad(action)), running_line()))
             return
@@ -64,7 +48,7 @@ class FiniteTap:
             line_defining(layer, "reset" if reward is None else "step", "reward", "observation") for layer in layers
         )
         location = next(filter(None, reversed(list(written))), None) or running_line()
-        in_reward = not _is_finite(reward)
+        in_reward = not is_finite(reward)
         entry, number = _first_bad(reward if in_reward else observation)
         found = Finiteness(0, "reward" if in_reward else "observation", step, f"{entry}{number}", location)
         if in_reward or math.isnan(number):
@@ -74,13 +58,22 @@ class FiniteTap:
 
     def before_backward(self, step: int, loss: Any, node: Node | None, site: Any) -> None:
         self._looked_at += 1
-        is_finite = self._done or (math.isfinite(loss.item()) if loss.ndim == 0 else _is_finite(loss))
-        if not is_finite and not self.look_at_weights() and (self._suspect is None or self._suspect.entered == "loss"):
+        is_sound = self._done or (math.isfinite(loss.item()) if loss.ndim == 0 else is_finite(loss))
+        if not is_sound and not self.look_at_weights() and (self._suspect is None or self._suspect.entered == "loss"):
             self._suspect = Finiteness(0, "loss", step, *_origin(loss, node))
-        elif is_finite and self._suspect is not None and self._suspect.entered == "loss":
+        elif is_sound and self._suspect is not None and self._suspect.entered == "loss":
             self.look_at_weights()
             self._suspect = None
         self._last_backward = step, site
+
+    @property
+    def is_calm(self) -> bool:
+        return self._suspect is None
+
+    def passed(self, step: int, steps: int, losses: int) -> None:
+        """Up to this step, so many more were finite."""
+        self._looked_at += steps + losses
+        self._last_backward = (step, self._last_backward[1]) if losses else self._last_backward
 
     def after_optimiser_step(self) -> None:
         if self._suspect is not None and self._suspect.entered == "loss":
@@ -88,7 +81,7 @@ class FiniteTap:
 
     def look_at_weights(self) -> bool:
         """Returns whether something has been reported."""
-        spoiled = None if self._done else next((words for one, words in self._weights() if not _is_finite(one)), None)
+        spoiled = None if self._done else next((words for one, words in self._weights() if not is_finite(one)), None)
         if spoiled is not None:
             step, site = self._last_backward
             what = f"the loss was finite, but its gradient spoiled {spoiled}"
@@ -112,7 +105,7 @@ def _origin(loss: Any, node: Node | None) -> tuple[str, str | None]:
     last_nan = node
     while node is not None:
         nearest = ancestors(node.inputs, lambda part: part.value is None)
-        spoiled = [part for part in nearest if part.value is not None and not _is_finite(part.value)]
+        spoiled = [part for part in nearest if part.value is not None and not is_finite(part.value)]
         if not spoiled:
             node = last_nan if node.operation in MASKS else node
             break
@@ -123,7 +116,7 @@ def _origin(loss: Any, node: Node | None) -> tuple[str, str | None]:
         return f"`{node.operation}` of {given} gives {_first_bad(node.numbers())[1]}", node.site.location()
 
     def is_spoiled(value: Any) -> bool:
-        return (isinstance(value, np.ndarray) or hasattr(type(value), "isfinite")) and not _is_finite(value)
+        return (isinstance(value, np.ndarray) or hasattr(type(value), "isfinite")) and not is_finite(value)
 
     if found := line_spoiling(is_spoiled):
         return f"`{found[0]}` is the first variable to hold it", found[1]

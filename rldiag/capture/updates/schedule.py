@@ -71,6 +71,19 @@ class Schedule:
         return min(max(2 * self._longest, MAX_TRACED_WAIT), MAX_RECORDED_WAIT) if self._longest else MAX_TRACED_WAIT
 
     @property
+    def calls_to_spare(self) -> int:
+        """Those to come that will be neither recorded nor traced."""
+        if self.is_open or self.records:
+            return 0
+        if self.kind == "rollouts":
+            return max(0, self._opens_at - self.calls - 1) if self._is_due else sys.maxsize
+        return max(0, min(self._records_from, self._opens_at) - self.calls - 1)
+
+    @property
+    def may_hunt(self) -> bool:
+        return self._hunts < MAX_HUNTS
+
+    @property
     def is_hunting(self) -> bool:
         return self._opened_at < self._hunts_until
 
@@ -90,7 +103,7 @@ class Schedule:
     def time_limit_missed(self, is_replayed: bool) -> None:
         """One came between windows, and none has been examined. Each hunt waits for twice as many."""
         self._time_limits += 1
-        if self._time_limits >= 2**self._hunts and self._hunts < MAX_HUNTS and self.calls >= self._hunts_until:
+        if self._time_limits >= 2**self._hunts and self.may_hunt and self.calls >= self._hunts_until:
             must_wait = is_replayed and not self.records  # for another, which will be recorded
             self._hunts, self._time_limits, self._hunts_until = self._hunts + 1, 0, self.calls + HUNT_CALLS
             self._opens_at = min(self._opens_at, self._hunts_until - 1 if must_wait else self.calls)

@@ -1,12 +1,14 @@
 """Follow one learner's updates: trace a few at a time, and hand each part of them to what reads it."""
 
+import weakref
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 from types import FrameType
 from typing import Any, Literal
 
 from rldiag.capture.locations import running_line, running_site
+from rldiag.capture.lull import Lull
 from rldiag.capture.torch import loss_forms, losses
 from rldiag.capture.torch.events import lowest_rate
 from rldiag.capture.torch.nodes import Node, ancestors, since_last_layer, weights_reached
@@ -40,7 +42,8 @@ class Torch:
     tracer: Tracer
     outside: FrameType | None  # from this frame outwards, variables aren't the program's
     notice_pairings: Callable[[], None]
-    made_at: Any = field(default_factory=dict)  # by optimiser, the line
+    lull: Lull
+    made_at: Any = field(default_factory=weakref.WeakKeyDictionary)  # by optimiser, the line
     copied_onto_itself: SelfCopies = field(default_factory=SelfCopies)
 
 
@@ -73,7 +76,7 @@ class UpdateTap:
         self.update, self.updates = Update(), 0
         self._steps_before = 0  # at the last update
         self._backward_at: Any = None
-        self._copies, self.traces_a_copy, self._is_running = 0, False, False
+        self._copies, self._traces_a_copy, self._is_running = 0, False, False
         self._is_traced = self._in_closure = False
 
     @property
@@ -89,17 +92,33 @@ class UpdateTap:
     def trace_a_copy(self) -> None:
         """Between windows, until the next env step."""
         if self._is_running and self._copies < MAX_COPIES and self._torch.tracer.tape is None:
-            self._copies, self.traces_a_copy = self._copies + 1, True
+            self._torch.lull.end()
+            self._copies, self._traces_a_copy = self._copies + 1, True
             self._torch.tracer.start(self.tape)
 
     def end_the_copy(self) -> None:
-        self.traces_a_copy = False
-        self.trace(False)
+        if self._traces_a_copy:
+            self._traces_a_copy = False
+            self.trace(False)
 
     def step_aside(self) -> None:
         """Until the learner next updates."""
-        self._is_running = False
-        self.end_the_copy()
+        self._torch.lull.end()
+        self._is_running = self._traces_a_copy = False
+        self.trace(False)
+
+    @property
+    def is_calm(self) -> bool:
+        return not (self._schedule.is_open or self._traces_a_copy) and self.finite.is_calm
+
+    @property
+    def optimisers(self) -> Iterable[int]:
+        return self._weights.optimisers
+
+    def catch_up(self, lull: Lull) -> None:
+        self._weights.count_steps(lull.optimiser_steps)
+        self.finite.passed(self._trail.steps, lull.steps, lull.losses)
+        self.tape.version += any(lull.optimiser_steps.values())
 
     def stepped(self, history: History, step: Step) -> None:
         if history.acted_on is not None and self._torch.tracer.tape is self.tape:
@@ -112,8 +131,7 @@ class UpdateTap:
     def before_backward(self, loss: Any, inputs: Any, by_function: bool = False) -> None:
         self.update.losses, self._is_running = self.update.losses + 1, True
         self._backward_at = running_site()
-        if self.traces_a_copy:
-            self.end_the_copy()
+        self.end_the_copy()
         if self.update.has_shown_enough:  # Pausing any earlier might miss how the next action is chosen.
             self.update.is_paused = True
             self.trace(False)
@@ -184,7 +202,7 @@ class UpdateTap:
             self._with_gradients(optimiser, traced and self._is_traced)
 
     def _with_gradients(self, optimiser: Any, traced: bool) -> None:
-        self._weights.before_step(optimiser, self._torch.made_at.get(optimiser), traced)
+        self._weights.before_step(optimiser, self._torch.made_at, traced)
         if traced and (counts := self._gradients.before_step(optimiser)) and counts[0]:
             lines = (running_line(), self._backward_at.location()) if counts[1] else (None, None)
             self._feed.add(Accumulation(self._trail.steps, *counts, *lines))
@@ -193,6 +211,8 @@ class UpdateTap:
         self.finite.after_optimiser_step()
         self.tape.version += 1
         if not self._schedule.is_open:
+            if self.is_calm and self.update.losses > 1:  # The rest of a long update is like its beginning.
+                self._torch.lull.begin(self.catch_up, self.optimisers)
             return
         with unseen():
             if self._in_closure:
@@ -231,7 +251,7 @@ class UpdateTap:
         update, self.update, schedule = self.update, Update(), self._schedule
         self.updates, self._steps_before = self.updates + 1, self._trail.steps
         if not schedule.is_open:
-            self.targets.after_update(was_traced=False)
+            self.targets.after_untraced_update()
             return schedule.after_update(0, self._wants_time_limit)
         with unseen():
             if update.is_paused:
@@ -241,7 +261,7 @@ class UpdateTap:
                 moves = used.moves_weights and not layers.isdisjoint(self.targets.values.layers)
                 if self.targets.values.layers:
                     self._feed.add(TargetGradient(self._trail.steps, "advantage", moves, used.location))
-            steps = self.targets.after_update(was_traced=True)
+            steps = self.targets.after_update()
             self.tape.version += not update.optimisers  # The program moves its weights by hand.
             self.tape.forget_before(self.tape.version - (not update.optimisers))
             schedule.kind = self.targets.kind or schedule.kind

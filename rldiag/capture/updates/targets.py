@@ -25,7 +25,7 @@ from rldiag.evidence.targets import Targets
 from rldiag.evidence.updates import TargetGradient
 
 NO_TERM = (
-    "no loss was seen to set a network's output against a target or an advantage, as it isn't inside compiled code"
+    "no loss was seen to set a network's output against a target or an advantage; rldiag can't see into compiled code"
 )
 UNTRACED = (
     "the rows of the loss at {} aren't observations that an env gave, in any form that the policy was seen to get"
@@ -91,9 +91,12 @@ class TargetReader:
                 self._holdings = frames.search(self._outside, 2 * len(steps))
                 self.rollouts.note_lines(self._holdings)
 
-    def after_update(self, was_traced: bool) -> int:
+    def after_untraced_update(self) -> None:
+        self._since, self._terms = self._trail.clock, []
+
+    def after_update(self) -> int:
         """Returns how many steps were recorded for it."""
-        steps = self._trail.since(self._since) if was_traced else None
+        steps = self._trail.since(self._since)
         terms, self._terms = self._terms, []
         if terms and self._judges and not self.is_replay and steps is not None:
             self.is_replay = self._holds_earlier_steps(terms, steps)
@@ -107,7 +110,7 @@ class TargetReader:
         self.samples.speaks = self.kind != "rollouts"
         self.samples.read(self._tape.widest_output, everything=False)
         self._since, self._holdings, self._answers = self._trail.clock, Holdings(), []
-        for history in self._trail.histories if was_traced else ():
+        for history in self._trail.histories:
             history.finals.clear()
         return 0 if steps is None else len(steps)
 

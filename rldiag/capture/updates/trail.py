@@ -34,11 +34,11 @@ class Trail:
         self.steps, self.clock = self.steps + history.envs, step.clock
         return history
 
-    def skip(self, track: Track) -> None:
+    def skip(self, track: Track, calls: int = 1) -> None:
         self.has_gaps = True
         if history := self.of(track):
-            history.skip()
-        self.steps += history.envs if history else 1
+            history.skip(calls)
+        self.steps += calls * (history.envs if history else 1)
 
     def lose_track(self) -> None:
         """Steps went by uncounted."""

@@ -102,16 +102,25 @@ class WeightTap:
         for watched in self._choosing:
             watched.facts.gradients += not watched.facts.stepped and has_gradient(watched.tensor)
 
-    def before_step(self, optimiser: Any, made_at: str | None, traced: bool) -> None:
+    def before_step(self, optimiser: Any, made_at: Mapping[Any, str | None], traced: bool) -> None:
         if id(optimiser) not in self._optimisers:
             for tensor in weights_of(optimiser):
                 self._watch(tensor).facts.optimiser = len(self._optimisers)
-            self._optimisers[id(optimiser)] = optimiser, Optimiser(0, 0, made_at or running_line())
+            self._optimisers[id(optimiser)] = optimiser, Optimiser(0, 0, made_at.get(optimiser) or running_line())
         facts = self._optimisers[id(optimiser)][1]
         facts.steps, facts.traced_steps = facts.steps + 1, facts.traced_steps + traced
         for tensor in weights_of(optimiser) if traced else ():
             weight = self._watch(tensor).facts
             weight.stepped = weight.stepped or has_gradient(tensor)
+
+    @property
+    def optimisers(self) -> Iterable[int]:
+        """The identities of those that have stepped."""
+        return self._optimisers.keys()
+
+    def count_steps(self, by_optimiser: Mapping[int, int]) -> None:
+        for optimiser, steps in by_optimiser.items():
+            self._optimisers[optimiser][1].steps += steps
 
     def blended(
         self, name: str, tensors: Sequence[torch.Tensor], nodes: Sequence[Node], arguments: Sequence[Any]

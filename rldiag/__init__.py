@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from rldiag.api import (
     check,
+    check_env,
     check_eval,
     check_rollout,
     load,
@@ -27,6 +28,7 @@ __all__ = [
     "Report",
     "Run",
     "check",
+    "check_env",
     "check_eval",
     "check_rollout",
     "load",

@@ -60,7 +60,7 @@ def watch(
 
 
 def check(subject: Any) -> Report:
-    """Report on a recording, on an SB3 model, or on logs: a path, or what `load` returned.
+    """Report on a recording, on an SB3 model, on an env, or on logs: a path, or what `load` returned.
 
     A model is run for a moment on its own env, with no update.
     """
@@ -77,6 +77,17 @@ def check(subject: Any) -> Report:
     if len(evidence.files):
         engine.add(evidence)
     return Report(engine.outcome(), evidence)
+
+
+def check_env(env: Any, *, steps: int | None = None, seed: int = 0) -> Report:
+    """Run experiments on an env, a vector env, a registered id or a function that makes one. It needs no model.
+
+    `steps` is the most calls of step. By default that is 16,000, or as many as 20 seconds allow.
+    """
+    _require_whole(seed=(seed, 0), **({} if steps is None else {"steps": (steps, 1)}))
+    from rldiag.probes.env import subjects
+
+    return check(subjects.record(env, steps and int(steps), int(seed)))
 
 
 def check_eval(
@@ -97,9 +108,7 @@ def check_eval(
     Each condition is played for `episodes` episodes, from the same seeds, of at most `max_steps` steps.
     """
     _require_model(model, "model must be a Stable-Baselines3 or sb3-contrib model, such as PPO(...)")
-    for name, value, least in (("episodes", episodes, 2), ("max_steps", max_steps, 1), ("seed", seed, 0)):
-        if not (isinstance(value, Integral) and value >= least):
-            raise ValueError(f"{name} must be a whole number from {least} up, but it is {value!r}.")
+    _require_whole(episodes=(episodes, 2), max_steps=(max_steps, 1), seed=(seed, 0))
     if not (evaluate is None or callable(evaluate)):
         raise TypeError(f"evaluate must be a function of a model and an env, but it is {_kind(evaluate)}.")
     _require_env(eval_env, "eval_env")
@@ -231,13 +240,33 @@ def _evidence_of(subject: Any) -> Recording | Run:
         return subject._evidence
     if isinstance(subject, Recording | Run):
         return subject
-    if isinstance(subject, str | os.PathLike):
+    if isinstance(subject, str | os.PathLike) and not _is_env_id(subject):
         path = Path(subject).expanduser()
         return Recording.open(path) if archive.is_archive(path) else read_logs(path)
-    _require_model(subject, "subject must be a recording from rldiag.watch, an SB3 model or a path")
+    from rldiag.probes.env import subjects
+
+    if isinstance(subject, str) or subjects.is_env(subject) or subjects.is_factory(subject):
+        return subjects.record(subject, None, 0)
+    _require_model(subject, "subject must be a recording from rldiag.watch, an SB3 model, an env or a path")
     from rldiag.probes import dry_run
 
     return dry_run.record(subject)
+
+
+def _is_env_id(subject: Any) -> bool:
+    """A file of that name goes first."""
+    if not isinstance(subject, str) or os.path.lexists(os.path.expanduser(subject)):
+        return False
+    from gymnasium import registry
+
+    return subject in registry
+
+
+def _require_whole(**arguments: tuple[Any, int]) -> None:
+    """Each with the least that it may be."""
+    for name, (value, least) in arguments.items():
+        if not (isinstance(value, Integral) and int(value) >= least):
+            raise ValueError(f"{name} must be a whole number from {least} up, but it is {value!r}.")
 
 
 def _require_model(model: Any, expected: str) -> None:

@@ -88,6 +88,23 @@ def check(path: Path, json_file: Path | None, html_file: Path | None) -> None:
     sys.exit(deliver(report, json_file, html_file))
 
 
+@main.command()
+@click.argument("name", metavar="ID | FILE.py:NAME | MODULE:NAME")
+@click.option("--steps", type=click.IntRange(min=1), help="Take at most this many steps, however long that takes.")
+@click.option("--seed", type=click.IntRange(min=0), default=0, help="The seed of the first episode.")
+@json_option
+@html_option
+def env(name: str, steps: int | None, seed: int, json_file: Path | None, html_file: Path | None) -> None:
+    """Run experiments on an env. NAME is an env, a vector env, or a class or function that makes one."""
+    from rldiag.probes.env import naming
+
+    try:
+        report = api.check_env(naming.resolve(name), steps=steps, seed=seed)
+    except (TypeError, ValueError) as error:
+        raise BadInput(str(error)) from error
+    sys.exit(deliver(report, json_file, html_file))
+
+
 @main.command(context_settings={"allow_interspersed_args": False})
 @json_option
 @html_option

@@ -6,6 +6,7 @@ import linecache
 import re
 import sys
 import sysconfig
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
@@ -23,16 +24,25 @@ def _is_users(file: str, module: str) -> bool:
     return not installed and module.partition(".")[0] not in LIBRARIES
 
 
+def is_users_class(cls: type) -> bool:
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
+    return cls.__module__ != "builtins" and _is_users(file, cls.__module__)
+
+
 def _text(file: str, line: int) -> str:
     shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
     cell = shell and shell.compile.format_code_name(file)
     return f"{cell[1] if cell else Path(file).name}:{line}"
 
 
+def is_users_frame(frame: FrameType) -> bool:
+    return _is_users(frame.f_code.co_filename, str(frame.f_globals.get("__name__")))
+
+
 def _user_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        if _is_users(frame.f_code.co_filename, str(frame.f_globals.get("__name__"))):
+        if is_users_frame(frame):
             yield frame
         frame = frame.f_back
 
@@ -78,6 +88,12 @@ def _kind_of(file: str, module: str) -> str:
 
 def running_line() -> str | None:
     return next((_text(frame.f_code.co_filename, frame.f_lineno) for frame in _user_frames()), None)
+
+
+def line_raising(error: BaseException) -> str | None:
+    """The innermost of the user's."""
+    lines = [(frame, line) for frame, line in traceback.walk_tb(error.__traceback__) if is_users_frame(frame)]
+    return _text(lines[-1][0].f_code.co_filename, lines[-1][1]) if lines else None
 
 
 def line_defining(owner: Any, *methods: str) -> str | None:

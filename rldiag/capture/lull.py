@@ -6,6 +6,10 @@ from typing import Any
 from rldiag.evidence.arrays import is_finite
 
 
+def _ignore(observation: Any) -> None:
+    pass
+
+
 class Lull:
     """Any call that isn't routine ends it, so the taps catch up on the counts before they see that call."""
 
@@ -18,6 +22,7 @@ class Lull:
         self.calls = self.steps = self.losses = 0  # those that passed; a call may yet turn out to be no routine step
         self.optimiser_steps: dict[int, int] = {}  # by identity, of those that may pass
         self.wants_time_limit = False
+        self.look_at: Callable[[Any], None] = _ignore  # is given each observation
 
     def begin(self, catch_up: Callable[["Lull"], None], optimisers: Iterable[int]) -> None:
         self._catch_up, self.optimiser_steps = catch_up, dict.fromkeys(optimisers, 0)
@@ -34,7 +39,9 @@ class Lull:
         if self.wants_time_limit and result[3] is not False and (not hasattr(result[3], "any") or result[3].any()):
             return False
         passes = is_finite(result[0]) and is_finite(result[1]) and is_finite(action)
-        self.steps += passes
+        if passes:
+            self.steps += 1
+            self.look_at(result[0])
         return passes
 
     def passes_loss(self, loss: Any) -> bool:

@@ -14,6 +14,7 @@ from rldiag.capture.imports import when_imported
 from rldiag.capture.locations import running_line
 from rldiag.capture.loop.tap import LoopTap
 from rldiag.capture.updates.expectations import OF_UPDATES
+from rldiag.evidence.env import OF_STEPS
 from rldiag.evidence.episodes import Cast, Episode, FinalObservation
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.rollout import Rollout
@@ -111,7 +112,9 @@ class Session:
         return tap.feed if tap else self._loop.feed if self._loop else self._new_feed()
 
     def crashed(self, error: Exception) -> None:
-        self._feed.crashed("recording the run", error, Rollout, Transitions, Targets, Episode, Cast, FinalObservation)
+        self._feed.crashed(
+            "recording the run", error, Rollout, Transitions, Targets, Episode, Cast, FinalObservation, *OF_STEPS
+        )
 
     def _update_crashed(self, error: Exception) -> None:
         self._feed.crashed("following the update", error, Targets, *OF_UPDATES, *([Rollout] * bool(self._own_loop)))
@@ -207,4 +210,4 @@ class Session:
 
     def loading(self, module: Any, state: Any) -> None:
         if self._torch is not None:
-            self._safely(self._torch.copied_onto_itself.loading, module, state)
+            self._safely(self._torch.loading, module, state)

@@ -9,6 +9,7 @@ from rldiag.checks.catalog import check
 from rldiag.checks.ledger import Ledger, Sighting
 from rldiag.evidence.arrays import brief_pair
 from rldiag.evidence.episodes import Episode
+from rldiag.evidence.experiments import Beginning
 from rldiag.findings import Fault
 
 EPISODES_NOT_LOGGED = Fault(
@@ -42,6 +43,7 @@ SEEDS_DUPLICATED = Fault(
     within="in",
 )
 REMEMBERED_DRAWS = 4096
+NO_DRAWS = "no two episodes were seen to draw random numbers"
 
 
 @check(
@@ -65,7 +67,8 @@ def examine_monitor(episode: Episode, ledger: Ledger) -> None:
             _enter(ledger, MONITOR_REWARD_TRANSFORMED, summary, episode, {"env gave": own, "logged": logged})
 
 
-@check("env", Episode, {SEEDS_DUPLICATED: "no two episodes were seen to draw random numbers"})
+@check("env", Beginning, {SEEDS_DUPLICATED: NO_DRAWS})
+@check("env", Episode, {SEEDS_DUPLICATED: NO_DRAWS})
 class SeedCheck:
     """Remembers the generators' states that recent episodes began from."""
 

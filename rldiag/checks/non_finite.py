@@ -5,7 +5,9 @@ from dataclasses import replace
 import pandas as pd
 
 from rldiag.checks.catalog import check
+from rldiag.checks.env.exploration import recipe
 from rldiag.checks.ledger import Ledger, Sighting
+from rldiag.evidence.experiments import EnvFiniteness
 from rldiag.evidence.updates import Finiteness
 from rldiag.findings import Fault
 
@@ -29,11 +31,16 @@ FIXES = {
 }
 
 
+@check("env", EnvFiniteness, [NON_FINITE_VALUE])
 @check("update", Finiteness, [NON_FINITE_VALUE])
 def examine(seen: Finiteness, ledger: Ledger) -> None:
-    ledger.examined(NON_FINITE_VALUE, seen.looked_at)
+    fault = replace(NON_FINITE_VALUE, unit="steps") if isinstance(seen, EnvFiniteness) else NON_FINITE_VALUE
+    ledger.examined(fault, seen.looked_at)
     if seen.entered is not None:
         details = {"first at": f"step {seen.step:,}", "entered": f"in the {seen.entered}: {seen.what}"}
         evidence = pd.DataFrame([{"step": seen.step, "entered": seen.entered, "what": seen.what}])
         summary = f"the first number that isn't finite is in the {seen.entered}, at step {seen.step:,},"
-        ledger.found(replace(NON_FINITE_VALUE, fix=FIXES[seen.entered]), Sighting(summary, 1, details, evidence))
+        if isinstance(seen, EnvFiniteness) and seen.actions is not None:
+            details |= {"repeat": recipe(seen.seed, seen.actions), **({"layer": str(seen.layer)} if seen.layer else {})}
+            evidence = evidence.assign(seed=seen.seed, actions=[seen.actions])
+        ledger.found(replace(fault, fix=FIXES[seen.entered]), Sighting(summary, 1, details, evidence))

@@ -30,6 +30,7 @@ OBS_CAST_LOSSY = Fault(
     unless="",
     notebook="07_silent_today",
     within="in",
+    spoils=("obs-out-of-space",),
 )
 TRANSITION_DROPPED = Fault(
     "transition-dropped",

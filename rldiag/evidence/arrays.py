@@ -138,3 +138,43 @@ def is_finite(value: Any) -> bool:
         return all(map(is_finite, value.values() if isinstance(value, dict) else value))
     is_dense = hasattr(value, "isfinite") and not value.is_sparse
     return not is_dense or bool(value.detach().isfinite().all())
+
+
+def flat_action(action: Any) -> Array:
+    """(A,) of an action of any space. Text is left out."""
+    action = dict(sorted(action.items())) if isinstance(action, Mapping) else action
+    parts = [part.ravel() for part in as_parts(action).values() if part.dtype.kind in "biuf"]
+    return np.concatenate(parts or [np.empty(0)], dtype=float)
+
+
+def entry_name(key: str, shape: tuple[int, ...], place: int, whole: str = "obs") -> str:
+    """Such as "obs[2]" or "obs['stock'][0, 1]", for a place in the flattened part."""
+    keys = "".join(f"[{name}]" if name.isdigit() else f"[{name!r}]" for name in key.split(".") if name)
+    return whole + keys + (str([int(at) for at in np.unravel_index(place, shape)]) if shape else "")
+
+
+def first_not_finite(value: Any) -> tuple[str, float]:
+    """Words such as "[2] is ", and the number."""
+    for key, part in as_parts(value).items():
+        for place in np.argwhere(~np.isfinite(np.atleast_1d(part)))[:1] if part.dtype.kind == "f" else ():
+            entry = f"{key}{place.tolist()}" if part.size > 1 else key
+            return f"{entry} is " if entry else "it is ", float(np.atleast_1d(part)[tuple(place)])
+    return "it is ", math.nan
+
+
+def differing_entry(first: Parts, second: Parts) -> tuple[str, int] | None:
+    """The key, and the place in the flattened part, of the first number that differs by more than rounding."""
+    for key, part in first.items():
+        if key in second and part.shape == second[key].shape and part.dtype.kind in "biuf" and part.size:
+            for place in np.flatnonzero(rows_differ({"": part.ravel()}, {"": second[key].ravel()}, axes=1))[:1]:
+                return key, int(place)
+    return None
+
+
+def first_difference(first: Parts, second: Parts) -> tuple[str, str, str] | None:
+    """Its name, and the two values."""
+    if (entry := differing_entry(first, second)) is None:
+        return None if same(first, second) else ("obs", brief(first), brief(second))
+    key, place = entry
+    values = brief_pair(float(first[key].flat[place]), float(second[key].flat[place]))
+    return entry_name(key, first[key].shape, place), *values

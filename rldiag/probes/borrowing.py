@@ -8,7 +8,6 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import VecEnv
 
 from rldiag.capture.envs import generators
@@ -17,9 +16,7 @@ from rldiag.capture.envs.layers import layers_of
 from rldiag.capture.hooks import Gate, Hooks
 from rldiag.capture.sb3.normalisers import Scale, observation_statistics
 from rldiag.probes import stacks
-from rldiag.probes.preserving import COUNTS, attributes_kept, statistics_kept
-
-QUEUES = ("return_queue", "length_queue", "time_queue", "episode_count")
+from rldiag.probes.preserving import attributes_kept, monitors_hushed, statistics_kept
 
 
 class BorrowedEnvs:
@@ -42,10 +39,7 @@ class BorrowedEnvs:
         for layer in self._layers:
             held = {name: value for name, value in vars(layer).items() if isinstance(value, generators.KINDS)}
             self._hushed.enter_context(attributes_kept(layer, (), **deepcopy(held)))
-            if isinstance(layer, Monitor):
-                self._hushed.enter_context(attributes_kept(layer, COUNTS, results_writer=None, allow_early_resets=True))
-            elif isinstance(layer, gym.wrappers.RecordEpisodeStatistics):
-                self._hushed.enter_context(attributes_kept(layer, QUEUES))
+        self._hushed.enter_context(monitors_hushed(self._layers))
 
     def _cuts(self, layer: Any) -> bool:
         return id(layer) in self._cut_in and not self._gate.busy

@@ -17,6 +17,7 @@ from rldiag.capture.sb3 import sampling
 from rldiag.capture.sb3.conditions import offers_masks
 from rldiag.capture.session import Session
 from rldiag.checks.engine import Engine
+from rldiag.evidence.env import Inputs
 from rldiag.evidence.episodes import Resumption
 from rldiag.evidence.logged import EvaluationLog, LoggedValue, Readings
 from rldiag.evidence.updates import OptimiserStep
@@ -47,7 +48,7 @@ def record(model: Any) -> Recording:
         assert session.models is not None
         session.models.run("learn", stand_in, partial(_play, stand_in, envs, feed, _uses_masks(model)))
     feed.remark(STEPPED)
-    feed.expect(NEEDS_A_RUN, OptimiserStep, Resumption, LoggedValue, Readings, EvaluationLog)
+    feed.expect(NEEDS_A_RUN, OptimiserStep, Inputs, Resumption, LoggedValue, Readings, EvaluationLog)
     return recording
 
 

@@ -5,13 +5,12 @@ from contextlib import ExitStack, contextmanager
 from copy import copy
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
-from stable_baselines3.common.distributions import Distribution
-from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
-from rldiag.capture.envs.layers import layers_of
-from rldiag.capture.sb3.normalisers import running_statistics
+from rldiag.capture.envs.layers import layers_of, running_statistics, sb3
 
+QUEUES = ("return_queue", "length_queue", "time_queue", "episode_count")
 COUNTS = ("episode_returns", "episode_lengths", "episode_times", "total_steps", "episode_count")
 
 
@@ -47,11 +46,23 @@ def _ignore(*observations: Any) -> None:
 
 
 @contextmanager
-def vector_state_kept(env: VecEnv) -> Iterator[None]:
+def monitors_hushed(layers: Iterable[Any]) -> Iterator[None]:
+    """Those of plain envs count and write nothing."""
+    with ExitStack() as stack:
+        for layer in layers:
+            if isinstance(layer, sb3("monitor.Monitor")):
+                stack.enter_context(attributes_kept(layer, COUNTS, results_writer=None, allow_early_resets=True))
+            elif isinstance(layer, gym.wrappers.RecordEpisodeStatistics):
+                stack.enter_context(attributes_kept(layer, QUEUES))
+        yield
+
+
+@contextmanager
+def vector_state_kept(env: Any) -> Iterator[None]:
     layers = layers_of(env)
     with statistics_kept(layers), ExitStack() as stack:
         for layer in layers:
-            if isinstance(layer, VecMonitor):
+            if isinstance(layer, sb3("vec_env.VecMonitor")):
                 stack.enter_context(attributes_kept(layer, COUNTS, results_writer=None))
             # The seeds that a model gave its env wait there for the first reset.
             stack.enter_context(attributes_kept(layer, ("_seeds", "_options", "training")))
@@ -66,7 +77,7 @@ def policy_kept(policy: Any) -> Iterator[None]:
         for module in policy.modules():
             stack.enter_context(attributes_kept(module, ["training"]))
             for held in vars(module).values():
-                if isinstance(held, Distribution):
+                if isinstance(held, sb3("distributions.Distribution")):
                     stack.callback(vars(held).update, dict(vars(held)))
         try:
             yield

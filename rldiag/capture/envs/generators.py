@@ -3,7 +3,7 @@
 import random
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,8 @@ def fingerprint(generator: Any) -> int:
     """Equal for equal states, also across processes: it hashes integers only."""
     if hasattr(generator, "getstate"):
         return hash(generator.getstate()[1])
+    if hasattr(generator, "manual_seed"):
+        return _hash(generator.get_state().numpy())
     state = generator.get_state(legacy=False) if hasattr(generator, "get_state") else generator.bit_generator.state
     return _hash(state)
 
@@ -43,13 +45,40 @@ def is_as_seeded(generator: Any) -> bool:
     return bits is None or bits.seed_seq is None or _hash(type(bits)(bits.seed_seq).state) == _hash(bits.state)
 
 
+def is_generator(value: Any) -> bool:
+    is_torchs = "torch" in sys.modules and isinstance(value, sys.modules["torch"].Generator)
+    return is_torchs or (isinstance(value, KINDS) and not isinstance(value, random.SystemRandom))
+
+
+def global_ones() -> dict[str, Any]:
+    """By the name that a program knows each by."""
+    found = {"np.random": np.random, "random": random}
+    if (torch := sys.modules.get("torch")) is not None:
+        found["torch"] = torch.default_generator
+        on_devices = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
+        found |= {f"torch, on cuda:{device}": generator for device, generator in enumerate(on_devices)}
+    return found
+
+
+def seed(generator: Any, number: int) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(number).state
+    else:
+        (getattr(generator, "manual_seed", None) or generator.seed)(number)
+
+
 @contextmanager
-def global_states_kept() -> Iterator[None]:
-    torch, states = sys.modules["torch"], (random.getstate(), np.random.get_state())
-    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
-    try:
-        with torch.random.fork_rng(devices=devices):
-            yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+def states_kept(kept: Iterable[Any]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for generator in kept:
+            if isinstance(generator, np.random.Generator):
+                stack.callback(setattr, generator.bit_generator, "state", generator.bit_generator.state)
+            elif hasattr(generator, "getstate"):
+                stack.callback(generator.setstate, generator.getstate())
+            else:
+                stack.callback(generator.set_state, generator.get_state())
+        yield
+
+
+def global_states_kept() -> AbstractContextManager[None]:
+    return states_kept(global_ones().values())

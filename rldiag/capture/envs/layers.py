@@ -6,7 +6,9 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from rldiag.capture.locations import line_defining
 from rldiag.evidence.arrays import Parts
+from rldiag.evidence.env import Layer
 
 WRAPPERS = gym.Wrapper, getattr(gym.vector, "VectorWrapper", None) or vars(gym.vector)["VectorEnvWrapper"]
 
@@ -57,6 +59,30 @@ def is_transparent(layer: Any) -> bool:
     """Whether its source is known to pass observations, rewards and endings on unchanged."""
     stock = gym.wrappers.TimeLimit, gym.wrappers.OrderEnforcing, gym.wrappers.PassiveEnvChecker
     return type(layer) in (*stock, *monitors(), *sb3("vec_env.VecMonitor", "vec_env.VecCheckNan"))
+
+
+def keeps_observations(layer: Any) -> bool:
+    """Whether it is known to pass them on unchanged."""
+    bases = (base for base in (gym.RewardWrapper, gym.ActionWrapper) if isinstance(layer, base))
+    is_plain = any(
+        all(_definer(type(layer), name) is _definer(base, name) for name in ("step", "reset")) for base in bases
+    )
+    return is_plain or is_transparent(layer)
+
+
+def _definer(cls: type, method: str) -> type:
+    return next(base for base in cls.__mro__ if method in vars(base))
+
+
+def described(layer: Any, *methods: str) -> Layer:
+    """With the line of the first of these methods that the user wrote."""
+    return Layer(type(layer).__name__, len(layers_of(layer)) > 1, line_defining(layer, *methods))
+
+
+def running_statistics(layer: Any) -> list[Any]:
+    """Whatever a layer holds, itself or in a dict, that has a mean, a variance and a count."""
+    held = (part for value in vars(layer).values() for part in (value.values() if type(value) is dict else [value]))
+    return [value for value in held if {"mean", "var", "count"} <= getattr(value, "__dict__", {}).keys()]
 
 
 def name_of(env: Any) -> str:

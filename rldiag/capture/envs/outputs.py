@@ -31,7 +31,9 @@ def read_output(layer: Any, result: Sequence[Any], batched: bool) -> Output:
     second = to_numpy(result[3]).ravel() if has_two_flags else first
     output = Output(layer, len(first), result[0], result[1], {}, has_two_flags)
     for env in (np.logical_or(first, second) if has_two_flags else first).nonzero()[0].tolist():
-        info = infos[env] if isinstance(infos, (list, tuple)) else _entry(infos, env, len(first)) if batched else infos
+        info = (
+            infos[env] if isinstance(infos, (list, tuple)) else entry_of(infos, env, len(first)) if batched else infos
+        )
         cut = bool(second[env] if has_two_flags else info.get(TIME_LIMIT, False))
         finals = [as_parts(info[key]) for key in FINAL_KEYS if info.get(key) is not None]
         report = info.get("episode") or (info.get("final_info") or {}).get("episode")
@@ -61,10 +63,10 @@ def is_batch(result: Sequence[Any]) -> bool:
     return flags.ndim > 0 and (flags.size > 1 or all(part.ndim > 1 and len(part) == 1 for part in parts))
 
 
-def _entry(held: Any, env: int, size: int) -> Any:
+def entry_of(held: Any, env: int, size: int) -> Any:
     """One env's part of a dict of arrays, which Gymnasium masks under keys with an underscore."""
     if isinstance(held, Mapping):
         keys = (key for key in held if not str(key).startswith("_") and (f"_{key}" not in held or held[f"_{key}"][env]))
-        return {key: _entry(held[key], env, size) for key in keys}
+        return {key: entry_of(held[key], env, size) for key in keys}
     is_array = isinstance(held, list | tuple) or getattr(held, "ndim", 0) > 0
     return held[env] if is_array and len(held) == size else None

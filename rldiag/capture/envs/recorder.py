@@ -3,6 +3,7 @@
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
+from copy import deepcopy
 from functools import partial
 from typing import Any, Protocol
 
@@ -87,13 +88,13 @@ class EnvRecorder:
             self._hooks.on_class_of(env, "step", self._step, self._is_wanted)
         return self._tracks[id(env)][0]
 
-    def follow(self, track: Track, env: Any) -> None:
+    def follow(self, track: Track, env: Any, probing: bool = False) -> None:
         """Look inside an env, in place of the one that has been followed for longest if there are many."""
         if track.sub_envs is None:
             if len(self._followed) == MAX_FOLLOWED_TRACKS:
                 self._followed.popleft().unfollow()
             self._followed.append(track)
-            track.follow(env)
+            track.follow(env, probing)
 
     def unfollow(self, track: Track) -> None:
         if track in self._followed:
@@ -192,14 +193,16 @@ class EnvRecorder:
         try:
             if not isinstance(result[2], dict):
                 batched = not isinstance(env, gym.Env) or is_batch(result)
-                self._inner[self._depth].append(read_output(env, result, batched))
+                self._inner[self._depth].append(output := read_output(env, result, batched))
+                if self._stepping is not None and self._stepping.layers.wants_copies:
+                    output.observations = deepcopy(output.observations)
         except Exception as error:
             self.listener.crashed(error)
         return result
 
     def _reset(self, env: Any, reset: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         mask = options.get("reset_mask") if isinstance(options := kwargs.get("options"), dict) else None
-        track = around = None
+        track = around = sub_env = None
         try:
             track = self._before(env, steps=False)
             if track and (sub_env := track.plain_sub_env(env)):
@@ -208,8 +211,9 @@ class EnvRecorder:
             self.listener.crashed(error)
         result = self.gate.call(reset, args, kwargs)
         try:
-            if around is not None:
+            if around is not None and sub_env is not None:
                 next(around, None)
+                sub_env.was_reset(result)
             if track is not None:
                 has_info = isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict | list)
                 track.was_reset(self.calls, result[0] if has_info else result, mask)
@@ -226,5 +230,6 @@ def _is_one_agents(result: Any) -> bool:
 
 
 def _as_array(action: Any) -> Array:
+    action = dict(sorted(action.items())) if isinstance(action, dict) else action
     parts = as_parts(dict(enumerate(action)) if isinstance(action, list) else action)
     return parts[""] if "" in parts else np.concatenate([part.ravel() for part in parts.values()] or [np.empty(0)])

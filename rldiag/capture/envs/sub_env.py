@@ -9,6 +9,7 @@ import gymnasium as gym
 import numpy as np
 
 from rldiag.capture.envs import generators
+from rldiag.capture.envs.diary import Diary
 from rldiag.capture.envs.layers import dtypes_of, monitors, own
 from rldiag.capture.locations import line_defining
 from rldiag.evidence.arrays import Parts, as_parts, cast_like, same
@@ -50,11 +51,12 @@ class SubEnv:
         self._first_states: dict[str, int] = {}
         self._drawn_at_reset: set[str] = set()
         self._first_numbers: dict[str, float] = {}
+        self.diary: Diary | None = None
 
     def line_defining(self, method: str) -> str | None:
         return next(filter(None, (line_defining(layer, method) for layer in self.layers)), None)
 
-    def stepped(self, depth: int, result: tuple[Any, ...]) -> None:
+    def stepped(self, depth: int, action: Any, result: tuple[Any, ...]) -> None:
         if depth == self._core:
             reward = result[1] if isinstance(result[1], float) else float(np.sum(result[1]))
             self._return += reward
@@ -62,6 +64,8 @@ class SubEnv:
             self._magnitude += abs(reward)
         if len(result) != 5:
             return
+        if self.diary is not None:
+            self.diary.stepped(depth, action, result)
         self._timed_out[depth] = result[3] and not result[2]
         if depth == 0:
             self._steps += 1
@@ -72,8 +76,8 @@ class SubEnv:
 
     def _cast(self, observation: Any) -> None:
         parts = observation if isinstance(observation, dict) else {"": observation}
-        given = {key: np.asarray(parts[key]) for key in self._dtypes}
-        changes = any(given[key].dtype != like.dtype for key, like in self._dtypes.items())
+        given = {key: np.asarray(parts[key]) for key in self._dtypes if key in parts}
+        changes = any(part.dtype != self._dtypes[key].dtype for key, part in given.items())
         if self._steps == 1 or (changes and not same(given, cast_like(given, self._dtypes))):
             location = self.line_defining("step") or self.line_defining("observation")
             self._news.append(Cast(self._index, as_parts(given), cast_like(given, self._dtypes), location=location))
@@ -93,6 +97,10 @@ class SubEnv:
         self._news.append((self._index, ending))
         if "episode" in info:
             self._since_report = 0.0
+
+    def was_reset(self, result: Any) -> None:
+        if self.diary is not None and isinstance(result, tuple) and len(result) == 2:
+            self.diary.was_reset(result[0])
 
     def around_reset(self) -> Iterator[None]:
         """Advance this once before the outermost layer resets, and once after. The last episode may not have ended."""

@@ -1,6 +1,8 @@
 """Turn the calls on one env into steps: what each acted on, and how its episodes really ended."""
 
+import math
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,13 +12,19 @@ import numpy as np
 
 from rldiag.capture.envs.autoreset import Autoreset
 from rldiag.capture.envs.beside import Beside
-from rldiag.capture.envs.layers import is_vector, layers_of, local_envs, name_of, sb3
+from rldiag.capture.envs.bounds import Bounds
+from rldiag.capture.envs.diary import steps_to_write
+from rldiag.capture.envs.layers import is_transparent, is_vector, layers_of, local_envs, name_of, sb3
 from rldiag.capture.envs.outputs import Output, is_batch, read_output
 from rldiag.capture.envs.sub_envs import MAX_FOLLOWED, SubEnvs
 from rldiag.capture.envs.vector_layers import VectorLayers
+from rldiag.capture.locations import line_defining
 from rldiag.evidence.arrays import Array, Parts, as_parts, identical, pick, to_numpy
+from rldiag.evidence.env import Layer, OfEnv
 from rldiag.evidence.episodes import Episode, FinalObservation, WrapperChange
 from rldiag.evidence.steps import Ending, Step
+
+MAX_NOTES, ASKED_EVERY = 4096, 128
 
 
 class Track:
@@ -38,7 +46,13 @@ class Track:
         self.autoreset = Autoreset(env, base, self.is_vector)
         self.sub_envs: Beside | None = None
         self.news: list[Any] = []  # evidence from inside the env, for whoever follows it to take
-        self.layers = VectorLayers(self.news, self.is_opaque, type(base).__name__)
+        self.notes: deque[OfEnv] = deque(maxlen=MAX_NOTES)  # the same, where it is true of the env whoever uses it
+        self._bounds: Bounds | None = None  # takes over from the diaries inside the env
+        self._final_bounds: Bounds | None = None  # of the observations that a vector env puts in its infos
+        self._calls = self._bounds_from = 0
+        self._diary_steps: float = 0
+        self._shows_its_base = self._probing = False
+        self.layers = VectorLayers(self.news, self.notes, self.is_opaque, type(base).__name__)
         self._ended: dict[int, tuple[bool, float | None]] = {}  # by env, until its reset: timed out, logged return
         self._heard: set[int] = set()  # the envs in workers that have been asked for news
         self._unheard: set[int] = set()  # those that will have more after their reset
@@ -49,12 +63,59 @@ class Track:
     def use_through(self, env: Any) -> None:
         self.env, self.inner_layers = weakref.ref(env), {id(layer) for layer in layers_of(env)[1:] if self.is_vector}
 
-    def follow(self, env: Any) -> None:
-        """Look inside the env from now on."""
-        casts = self.is_vector and not isinstance(layers_of(env)[-1], sb3("vec_env.SubprocVecEnv"))
-        self.sub_envs = Beside(env, partial(SubEnvs, casts=casts, outer=self.is_vector))
+    def follow(self, env: Any, probing: bool = False) -> None:
+        """Look inside the env from now on. When `probing`, rldiag drives it, and abandoned episodes count too."""
+        *wrappers, base = layers_of(env)
+        casts = (self.is_vector or probing) and not isinstance(base, sb3("vec_env.SubprocVecEnv"))
+        steps = math.inf if probing else steps_to_write(min(base.num_envs, MAX_FOLLOWED) if self.is_vector else 1)
+        self.sub_envs = Beside(env, partial(SubEnvs, casts=casts, outer=self.is_vector, diary_steps=steps))
         self._local_news = self.sub_envs.local.news if self.sub_envs.local else []
         self.name = next(iter(self.sub_envs.call("name", indices=[0])), self.name)
+        self._diary_steps, self._probing, self._calls = steps, probing, 0
+        wrappers = wrappers if self.is_vector else []
+        self._shows_its_base = all(map(is_transparent, wrappers))
+        may_write_in_place = any(line_defining(layer, "step_wait", "step", "observations") for layer in wrappers)
+        space = getattr(base, "single_observation_space", None) or getattr(base, "observation_space", None)
+        is_plain = all(self.sub_envs.call("are_plain", indices=[0])) and not (self.is_opaque and wrappers)
+        if is_plain and isinstance(space, gym.Space) and not (may_write_in_place or probing):
+            self._bounds_from = int(steps) if self.sub_envs.local else 0
+            layer = Layer(self.name, False, line_defining(layers_of(next(iter(local_envs(env)), env))[-1], "step"))
+            self._bounds = Bounds(space, layer, self.is_opaque, self.is_vector, self._bounds_from)
+            self._final_bounds = Bounds(space, layer, self.is_opaque, calls=self._bounds_from)
+
+    @property
+    def is_written_down(self) -> bool:
+        """The diaries inside it are full."""
+        return self._calls >= self._diary_steps
+
+    def look_at(self, observations: Any, of_base: bool = False) -> None:
+        """Once for each call of step, recorded or not."""
+        self._calls += 1
+        bounds = self._bounds
+        is_due = bounds is not None and self._calls > self._bounds_from and (of_base or self._shows_its_base)
+        if is_due and bounds is not None and bounds.add(observations):
+            self.notes.append(bounds.take())
+
+    def glanced(self, env: Any, action: Any, result: Sequence[Any]) -> None:
+        """At a step that isn't recorded."""
+        self.look_at(result[0])
+        if sub_env := self.plain_sub_env(env):
+            sub_env.stepped(0, action, result)
+        if self.sub_envs is not None and (self._local_news or (self.has_workers and self._calls % ASKED_EVERY == 0)):
+            self._take_notes()
+
+    def _take_notes(self) -> None:
+        assert self.sub_envs is not None
+        self.notes += [item for news in self.sub_envs.call("take_news") for item in news if isinstance(item, OfEnv)]
+
+    def flush(self) -> None:
+        """Put into `notes` what waits for a batch to fill. Workers may be gone, or owe an answer, so aren't asked."""
+        batches = (bounds.take() for bounds in (self._bounds, self._final_bounds) if bounds is not None)
+        self.notes += [found for found in batches if found.observations]
+        if self.sub_envs is not None and self.sub_envs.local is not None:
+            self.sub_envs.local.flush()
+            self.notes += [item for item in self._local_news if isinstance(item, OfEnv)]
+            self._local_news[:] = [item for item in self._local_news if not isinstance(item, OfEnv)]
 
     def unfollow(self) -> None:
         sub_envs, self.sub_envs = self.sub_envs, None
@@ -87,6 +148,7 @@ class Track:
             nowhere, parts, reused = self.autoreset.nowhere, {"": shown.copy()}, shown is self.returned
             step = Step(clock, self.shown, self.sent, parts, result[1].copy(), {}, nowhere, nowhere, reused)  # type: ignore[arg-type]
             self.shown, self.returned, self.began_before = parts, shown, {}
+            self.look_at(shown)
             if self._local_news:
                 self._listen({}, None)
             return step
@@ -95,14 +157,22 @@ class Track:
             if self.batched:
                 self.shown = pick(self.shown, 0)
                 self.unfollow()
+                self.notes.clear()
+                self._bounds = self._final_bounds = None
         if sub_env := self.plain_sub_env(env):
-            sub_env.stepped(0, result)
+            sub_env.stepped(0, self.sent, result)
         top, observations, actions = read_output(env, result, self.batched), as_parts(result[0]), self.sent
         assert actions is not None
         rewards = np.array(to_numpy(result[1])).ravel()
         if not self.batched:
             observations, actions, rewards = pick(observations, None), actions[None], rewards.sum(keepdims=True)
         base = self.layers.reconcile(top, inner) if inner or self.is_opaque else top
+        has_base = bool(inner) and not self.is_opaque and base.observations is not None
+        self.look_at(base.observations if has_base else shown, has_base)
+        if self._final_bounds is not None and self._calls > self._bounds_from and (has_base or self._shows_its_base):
+            for ending in base.endings.values():
+                if ending.final is not None and self._final_bounds.add(ending.final):
+                    self.notes.append(self._final_bounds.take())
         endings = top.endings
         first, only_reset = self.autoreset.stepped(rewards, endings, observations, self.batched)
         self.began_before = {place: self.began.get(place) for place in endings} if endings else {}
@@ -134,7 +204,9 @@ class Track:
                 self._correct(endings, base, *item)
             elif isinstance(item, WrapperChange):
                 self.layers.changes[item] = None
-            elif not isinstance(item, Episode):
+            elif isinstance(item, OfEnv):
+                self.notes.append(item)
+            elif self._probing or not isinstance(item, Episode):
                 self.news.append(item)
             elif item.env in self._ended and item is latest[item.env]:
                 item.timed_out, item.logged = self._ended.pop(item.env)

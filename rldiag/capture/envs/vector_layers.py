@@ -1,29 +1,40 @@
 """Compare what each layer of a vector env returned with what the layer above it passed on."""
 
+from collections import defaultdict
+from collections.abc import MutableSequence
 from typing import Any
 
+import gymnasium as gym
 import numpy as np
 
-from rldiag.capture.envs.layers import dtypes_of
+from rldiag.capture.envs.layers import described, dtypes_of, is_transparent
 from rldiag.capture.envs.outputs import Output
 from rldiag.capture.locations import line_defining
-from rldiag.evidence.arrays import as_parts, cast_like, pick, rows_differ, same
+from rldiag.evidence.arrays import as_parts, brief, cast_like, pick, rows_differ, same
+from rldiag.evidence.env import FinalHandover
 from rldiag.evidence.episodes import Cast, Change, WrapperChange
 from rldiag.evidence.steps import Ending
 
 FIRST_CASTS, THEN_EVERY = 64, 64  # steps at which the layers' observations are compared
+MIN_COMPARED, MAX_FINALS = 6, 64
 
 
 class VectorLayers:
     """Inside an opaque vector env, calls count only if they add up to its batch and end where it does."""
 
-    def __init__(self, news: list[Any], is_opaque: bool, name: str) -> None:
+    def __init__(self, news: list[Any], notes: MutableSequence[Any], is_opaque: bool, name: str) -> None:
         self._news, self._is_opaque, self._name = news, is_opaque, name
         self.outputs: list[Output] = []  # of the last step, the outermost first
         self.tells_apart: bool | None = None if is_opaque else True  # None until an episode ends
         self.reports_limits = False  # the outermost layer has, so nothing below it drops them
         self.changes: dict[WrapperChange, None] = {}
-        self._steps = 0
+        self._steps, self._notes, self._finals = 0, notes, 0
+        self._changed: dict[int, list[str]] = defaultdict(list)  # by depth, for each row compared: how, or ""
+
+    @property
+    def wants_copies(self) -> bool:
+        """Of what the inner layers return, since a wrapper may change it in place."""
+        return self._steps < FIRST_CASTS and not self._is_opaque
 
     def blame(self, change: Change, layer: Any) -> None:
         if not self.has_reported(change):
@@ -46,7 +57,9 @@ class VectorLayers:
             if top.endings:
                 self.tells_apart = self.tells_apart or any(output.tells_apart for output in (top, *inner))
         self.outputs, self._steps = [top, *inner], self._steps + 1
-        for above, below in zip(self.outputs, inner, strict=False):
+        for depth, (above, below) in enumerate(zip(self.outputs, inner, strict=False)):
+            if (self._steps <= FIRST_CASTS or below.endings) and self._finals < MAX_FINALS:
+                self._compare_finals(self._changed[depth], above, below)
             for env, ending in below.endings.items():
                 self._reconcile_ending(top, above, below, env, ending)
             if not self._is_opaque and (self._steps <= FIRST_CASTS or self._steps % THEN_EVERY == 0):
@@ -56,6 +69,23 @@ class VectorLayers:
             for env in top.endings.keys() - self.outputs[-1].endings.keys():
                 del top.endings[env]
         return self.outputs[-1]
+
+    def _compare_finals(self, changed: list[str], above: Output, below: Output) -> None:
+        """A wrapper that changes nearly every observation must change the final one too."""
+        if is_transparent(above.layer) or below.observations is None or isinstance(below.layer, gym.Env):
+            return
+        if self._steps <= FIRST_CASTS:
+            before, after = (as_parts(output.observations) for output in (below, above))
+            pairs = [(pick(before, env), pick(after, env)) for env in range(min(above.size, 2))]
+            changed += ["" if same(*pair) else " into ".join(map(brief, pair)) for pair in pairs]
+        if len(changed) < MIN_COMPARED or changed.count("") > 0.1 * len(changed):
+            return
+        for env in below.endings.keys() & above.endings.keys():
+            given, passed_on = below.endings[env].final, above.endings[env].final
+            if given and passed_on and any(part.any() for part in given.values()):  # Any scale leaves zeros alone.
+                layer, usual = described(above.layer, "step_wait", "step", "observations"), next(filter(None, changed))
+                self._notes.append(FinalHandover(not same(given, passed_on), brief(given), usual, env=env, layer=layer))
+                self._finals += 1
 
     def _reconcile_ending(self, top: Output, above: Output, below: Output, env: int, inner: Ending) -> None:
         if env not in top.endings:

@@ -1,16 +1,18 @@
 """One learner of a hand-written loop: its steps, its updates, and the episodes that it learned from."""
 
+import weakref
 from bisect import bisect_left
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
 from rldiag.capture.envs.track import Track
 from rldiag.capture.locations import running_line
-from rldiag.capture.updates.expectations import CALL_TO_ADD, OF_UPDATES, expect_updates
+from rldiag.capture.updates.expectations import CALL_TO_ADD, OF_UPDATES, expect_env, expect_updates
 from rldiag.capture.updates.schedule import Schedule
 from rldiag.capture.updates.trail import Trail
 from rldiag.discover.history import History
 from rldiag.evidence.decisions import Decision, StatefulCall
+from rldiag.evidence.env import FirstActions, OfEnv
 from rldiag.evidence.episodes import Cast, Episode, Resumption, WrapperChange
 from rldiag.evidence.evaluation import ActionModes, EvalObservations, MaskUse, StatisticsCount
 from rldiag.evidence.feed import Feed
@@ -41,6 +43,8 @@ class LoopLearner:
         self._began: dict[int, int] = {}  # by column
         self._waiting: deque[tuple[Any, int, int, int]] = deque(maxlen=MAX_WAITING)  # with its column and clocks
         self._changes: dict[WrapperChange, None] = {}
+        self._notes: deque[OfEnv] = deque(maxlen=MAX_WAITING)  # until the loop is known to learn
+        self._is_trained: weakref.WeakKeyDictionary[Track, bool] = weakref.WeakKeyDictionary()  # as each began
         if not feed.subject:
             self._expect()
 
@@ -50,6 +54,7 @@ class LoopLearner:
         feed.expect(NO_UPDATE + CALL_TO_ADD, Rollout, Targets)
         feed.expect("rldiag reads only SB3's replay buffers as they are stored", Transitions, applies=False)
         feed.expect(NO_UPDATE, *OF_UPDATES)
+        expect_env(feed)
         feed.expect("no row of a loss was recognised as an observation", LossObservations)
         feed.expect("no call of step only reset an env", ResetRows)
         feed.expect("no whole episode was seen to be learned from, in an env that rldiag can look into", Episode)
@@ -102,6 +107,19 @@ class LoopLearner:
             ):
                 first, last, item.step = self._episodes[column]
                 self._waiting.append((item, column, first, last))
+
+    def follows(self, track: Track) -> None:
+        self._is_trained[track] = self.has_updated
+
+    def take_notes(self, track: Track) -> None:
+        while track.notes:
+            self._notes.append(note := track.notes.popleft())
+            note.step = self.trail.steps
+            if isinstance(note, FirstActions):
+                has_loaded = self.tap is not None and self.tap.has_loaded_weights
+                note.trained = has_loaded or self._is_trained.get(track, True)
+        while self._notes and self.has_updated:
+            self._feed.add(self._notes.popleft())
 
     def updating(self) -> None:
         """Before each backward pass and optimiser step."""

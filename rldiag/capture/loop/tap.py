@@ -31,7 +31,7 @@ class LoopTap:
         self._torch: Torch | None = None
         self._weights: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         self._owners: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by optimiser, a learner's id
-        self._followed: deque[Track] = deque()
+        self._followed: deque[Track] = deque()  # the first envs of this learner, whether or not they still are
         self._earlier: tuple[Feed, LoopLearner] | None = None  # until the new optimiser is known to be a new learner's
         self._begin()
 
@@ -51,6 +51,7 @@ class LoopTap:
 
     def close(self, finished: bool) -> None:
         self._close_earlier()
+        self._take_last_notes()
         self._close(self.feed, self._learner, finished)
         self._unfollow()
 
@@ -77,6 +78,7 @@ class LoopTap:
         if self._learner.has_updated and by_id.keys().isdisjoint(self._weights):
             self.step_aside()
             self._close_earlier()
+            self._take_last_notes()
             self._learner.hand_on_episodes()
             self._unfollow()
             self._earlier = self.feed, self._learner
@@ -121,6 +123,7 @@ class LoopTap:
         is_new = track.sub_envs is None and not (track.used_at and steps)
         if is_new and not schedule.windows and len(self._followed) < MAX_FOLLOWED_TRACKS:
             self._followed.append(track)
+            learner.follows(track)
             with self.feed.guarded("looking inside the env", Episode, Cast):
                 self._recorder.follow(track, env)
         return schedule.records
@@ -134,6 +137,7 @@ class LoopTap:
     def stepped(self, track: Track, step: Step) -> None:
         learner = self._learner
         learner.stepped(track, step) if learner.schedule.records else learner.trail.skip(track)
+        self._take_notes(track)
         if learner.tap is not None:
             learner.tap.finite.stepped(learner.trail.steps, track.env(), step.actions, step.observations, step.rewards)
             if step.endings and any(end.timed_out for end in step.endings.values()):
@@ -143,6 +147,8 @@ class LoopTap:
         """At a step that isn't recorded."""
         learner = self._learner
         learner.trail.skip(track)
+        track.glanced(env, action, result)
+        self._take_notes(track)
         if (tap := learner.tap) is not None:
             tap.finite.stepped(learner.trail.steps, env, action, result[0], result[1])
             may_be_cut = len(result) == 5 and result[3] is not False and not tap.targets.saw_time_limit
@@ -153,7 +159,7 @@ class LoopTap:
         """After a step that wasn't recorded: let the next ones pass, and the updates among them if all are alike."""
         learner, lull = self._learner, self._recorder.lull
         tap, calls = learner.tap, learner.schedule.calls_to_spare
-        if tap is None or not calls or not tap.is_calm or self._earlier is not None:
+        if tap is None or not calls or not tap.is_calm or self._earlier is not None or track.sub_envs is not None:
             return
 
         def catch_up(lull: Lull) -> None:
@@ -163,7 +169,7 @@ class LoopTap:
 
         # The schedule needs to know where each rollout ends.
         lull.begin(catch_up, tap.optimisers if learner.schedule.kind == "samples" else ())
-        lull.env, lull.calls_left = id(env), calls
+        lull.env, lull.calls_left, lull.look_at = id(env), calls, track.look_at
         lull.wants_time_limit = has_two_flags and not tap.targets.saw_time_limit and learner.schedule.may_hunt
 
     def _missed_a_time_limit(self, tap: "UpdateTap") -> None:
@@ -177,8 +183,18 @@ class LoopTap:
             with self.feed.guarded("auditing the loop", Rollout, Targets):
                 if tap.end_update() and self._learner.schedule.windows == 1:
                     self._learner.hand_on_episodes()
-                    self._unfollow()
                     self._recorder.expect_only_known_envs()
+
+    def _take_notes(self, track: Track) -> None:
+        if track.sub_envs is not None and track.is_written_down and self._learner.schedule.windows:
+            self._recorder.unfollow(track) if track in self._followed else None
+        if track.notes:
+            self._learner.take_notes(track)
+
+    def _take_last_notes(self) -> None:
+        for track in self._followed:
+            track.flush()
+            self._learner.take_notes(track)
 
     def _unfollow(self) -> None:
         while self._followed:

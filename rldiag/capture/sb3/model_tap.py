@@ -16,8 +16,9 @@ from rldiag.capture.sb3.rollout_tap import RolloutTap
 from rldiag.capture.sb3.training_env import TrainingEnv
 from rldiag.capture.sb3.updates import ModelUpdates
 from rldiag.capture.torch.tracer import unseen
-from rldiag.capture.updates.expectations import OF_UPDATES, expect_updates, guarding_update
+from rldiag.capture.updates.expectations import OF_UPDATES, expect_env, expect_updates, guarding_update
 from rldiag.capture.updates.tap import Torch, UpdateTap
+from rldiag.evidence.env import OF_STEPS
 from rldiag.evidence.episodes import Cast, Episode, Resumption
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.logged import EvaluationLog, LoggedValue, Readings
@@ -25,7 +26,7 @@ from rldiag.evidence.rollout import LogProbs, Rollout
 from rldiag.evidence.steps import Step
 from rldiag.evidence.transitions import Transitions
 
-OF_TRAINING = (Episode, Cast, *OF_UPDATES, LoggedValue, Readings, Resumption)
+OF_TRAINING = (Episode, Cast, *OF_STEPS, *OF_UPDATES, LoggedValue, Readings, Resumption)
 OWN_TARGET = "the learner has a train method of its own; rldiag compared what it samples, and read no target of it"
 
 
@@ -85,6 +86,7 @@ class ModelTap:
             if first:
                 self._expect("the learner took no step of model.env, or of a wrapper around it or inside it")
                 feed.expect("no episode ended", Episode)
+                expect_env(feed)
                 feed.expect("the vector env casts nothing, or took no step", Cast)
                 feed.expect("no optimiser took a step", *OF_UPDATES)
                 feed.expect("the logger wrote nothing", LoggedValue)
@@ -118,7 +120,9 @@ class ModelTap:
     def _training_env(self, model: Any) -> TrainingEnv:
         track = self._recorder.track_of(model.env)
         if self.training is None or self.training.track is not track:
-            self.training = TrainingEnv(weakref.proxy(model), self.feed, track, bool(self._buffer))
+            self.training = TrainingEnv(
+                weakref.proxy(model), self.feed, track, bool(self._buffer), self.updates.tap.has_loaded_weights
+            )
         with self.feed.guarded("looking inside the env", Episode, Cast):
             self._recorder.follow(track, model.env)
         self.feed.subject = f"{type(model).__name__} on {track.name}"

@@ -7,7 +7,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rldiag.capture.envs.beside import Beside
-from rldiag.capture.envs.layers import is_vector, layers_of
+from rldiag.capture.envs.layers import is_vector, layers_of, running_statistics
 from rldiag.evidence.arrays import Array, Parts, as_parts
 
 MAX_NUMBERS = 256  # of each part of an observation
@@ -54,12 +54,6 @@ def flattened(observations: Parts) -> Parts:
 def _repeated(numbers: Array, like: Array) -> Array:
     """For frames that are stacked above the normaliser."""
     return numbers[:, np.arange(like.shape[-1]) % numbers.shape[1]]
-
-
-def running_statistics(layer: Any) -> list[Any]:
-    """Whatever a layer holds, itself or in a dict, that has a mean, a variance and a count."""
-    held = (part for value in vars(layer).values() for part in (value.values() if type(value) is dict else [value]))
-    return [value for value in held if {"mean", "var", "count"} <= getattr(value, "__dict__", {}).keys()]
 
 
 def observation_statistics(layers: list[Any]) -> tuple[Any, float] | None:

@@ -7,6 +7,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 
 from rldiag.capture.envs.track import Track
 from rldiag.evidence.arrays import as_parts, same
+from rldiag.evidence.env import OF_STEPS, FirstActions
 from rldiag.evidence.episodes import Cast, Episode, FinalObservation, Resumption, WrapperChange
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.logged import Readings
@@ -18,7 +19,7 @@ UNREACHABLE = "the envs inside this vector env can't be reached; only DummyVecEn
 class TrainingEnv:
     """It hands on the evidence from inside the env, and notices whoever else uses it."""
 
-    def __init__(self, model: Any, feed: Feed, track: Track, has_buffer: bool) -> None:
+    def __init__(self, model: Any, feed: Feed, track: Track, has_buffer: bool, has_loaded_weights: bool) -> None:
         self.track, self._model, self._feed, self._has_buffer = track, model, feed, has_buffer
         if not track.shown and isinstance(model.env, DummyVecEnv):
             track.shown = {key or "": part.copy() for key, part in model.env.buf_obs.items()}
@@ -27,13 +28,23 @@ class TrainingEnv:
         self.interrupted, self.evaluated = True, False
         self._used_by_others = self._used_inside = False
         self._series = id(self)
+        self._is_trained = has_loaded_weights or bool(model.num_timesteps or getattr(model, "_n_updates", 0))
         self._changes: set[WrapperChange] = set()
 
     def explain_skips(self) -> None:
         if self.track.is_opaque:
-            self._feed.expect(UNREACHABLE, Episode, Cast, Readings)
+            self._feed.expect(UNREACHABLE, Episode, Cast, Readings, *OF_STEPS)
+
+    def _take_notes(self) -> None:
+        while self.track.notes:
+            (note := self.track.notes.popleft()).step = self._model.num_timesteps
+            if isinstance(note, FirstActions):
+                note.trained = self._is_trained
+            self._feed.add(note)
 
     def end(self) -> None:
+        self.track.flush()
+        self._take_notes()
         for change in self.track.layers.all_changes():
             if change not in self._changes:
                 self._changes.add(change)
@@ -79,6 +90,8 @@ class TrainingEnv:
             cuts = sum(ending.timed_out for ending in step.endings.values())
             seen["terminations"] += len(step.endings) - cuts
             seen["truncations"] += cuts
+        if self.track.notes:
+            self._take_notes()
         for item in self.track.news:
             item.step = self._model.num_timesteps + len(step.rewards)
             if isinstance(item, Episode):

@@ -11,6 +11,7 @@ from torch._C import _functorch
 from rldiag.capture.locations import Site, running_site
 from rldiag.capture.torch import operations as ops
 from rldiag.capture.torch import rows
+from rldiag.capture.torch.inputs import FirstInputs
 from rldiag.capture.torch.nodes import Layer, Node, ancestors
 from rldiag.discover.rows import Observations
 from rldiag.evidence.arrays import Array
@@ -30,6 +31,7 @@ class Tape:
         self.blended = blended  # is told before weights are written to
         self.entries: dict[Layer, tuple[torch.nn.Module, torch.Tensor]] = {}  # a module that ends in it, and an input
         self.clock = self.version = 0
+        self.first_inputs = FirstInputs()
         self.is_lean = False  # it leaves out what has no gradient, unless that leads from observations to outputs
         self.widest_output = 1  # of a network that gives values or actions
         self._by_id: dict[int, tuple[Any, int, Node]] = {}  # with a reference to the tensor, and its count of changes
@@ -128,6 +130,8 @@ class Tape:
     def _before_layer(self, name: str, inputs: tuple[Node, ...], tensors: list[torch.Tensor], site: Site) -> Pending:
         place = 0 if name in ops.LAYERS else next(at for at, node in enumerate(inputs) if not node.is_static)
         data, tensor = inputs[place], tensors[place]
+        if data.layer is None and not data.signature and _functorch.peek_interpreter_stack() is None:
+            self.first_inputs.add(name, tensor, site)
         is_split = name == "linear" and data.operation == "leaf" and data.width == 1 < tensor.shape[-1]
         if (data.rows is None or is_split) and tensor.numel():
             is_index, is_image = not tensor.is_floating_point(), name.startswith("conv") or tensor.ndim > 3

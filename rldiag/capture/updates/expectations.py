@@ -1,5 +1,6 @@
-"""Why each kind of evidence on an update may not come."""
+"""Why each kind of evidence on an update, or on the env that it learns from, may not come."""
 
+from rldiag.evidence import env
 from rldiag.evidence.feed import Feed, Guard
 from rldiag.evidence.targets import Targets
 from rldiag.evidence.updates import (
@@ -18,16 +19,38 @@ CALL_TO_ADD = (
     ". Just before the update, add print(rldiag.check_rollout(rewards=..., terminated=..., truncated=..., values=..., "
     "next_values=..., advantages=..., gamma=..., gae_lambda=...))"
 )
-OF_UPDATES = (OptimiserStep, Loss, Logits, TargetGradient, Accumulation, Weights, TargetNetwork, Choices, Finiteness)
+OF_UPDATES = (
+    OptimiserStep,
+    Loss,
+    Logits,
+    TargetGradient,
+    Accumulation,
+    Weights,
+    TargetNetwork,
+    Choices,
+    Finiteness,
+    env.Inputs,
+)
 
 
 def guarding_update(feed: Feed) -> Guard:
     return feed.guarded("following the update", Targets, *OF_UPDATES)
 
 
+def expect_env(feed: Feed) -> None:
+    feed.expect("no observation was seen from an env with a space that has bounds", env.Containment)
+    feed.expect("no whole episode was seen, in an env that rldiag can look into", env.Course)
+    feed.expect(
+        "no actions were seen to reach an env with a bounded, continuous space", env.FirstActions, applies=False
+    )
+    feed.expect("no episode ended below a vector wrapper that changes observations", env.FinalHandover, applies=False)
+    feed.expect("no two envs were seen to step in one process", env.Sharing, applies=False)
+
+
 def expect_updates(feed: Feed) -> None:
     """Once a learner is known to update."""
     feed.expect("no loss was traced; one that is computed inside compiled code can't be", Loss)
+    feed.expect("no input of a network's first layer was traced", env.Inputs)
     feed.expect("nothing was seen to be used as logits", Logits, applies=False)
     feed.expect("no bootstrapped target, and no advantage from a critic, was read", TargetGradient)
     feed.expect("no two steps in a row of one optimiser were traced", Accumulation)

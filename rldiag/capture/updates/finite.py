@@ -9,19 +9,11 @@ import numpy as np
 from rldiag.capture.envs.layers import layers_of, local_envs
 from rldiag.capture.locations import line_defining, line_spoiling, running_line
 from rldiag.capture.torch.nodes import Node, ancestors
-from rldiag.evidence.arrays import as_parts, is_finite, to_numpy
+from rldiag.evidence.arrays import first_not_finite, is_finite, to_numpy
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.updates import Finiteness
 
 MASKS = ("masked_fill", "where", "setitem")
-
-
-def _first_bad(value: Any) -> tuple[str, float]:
-    for key, part in as_parts(value).items():
-        for place in np.argwhere(~np.isfinite(np.atleast_1d(part)))[:1] if part.dtype.kind == "f" else ():
-            entry = f"{key}{place.tolist()}" if part.size > 1 else key
-            return f"{entry} is " if entry else "it is ", float(np.atleast_1d(part)[tuple(place)])
-    return "it is ", math.nan
 
 
 class FiniteTap:
@@ -41,7 +33,7 @@ class FiniteTap:
             return
         if not is_finite(action):
             if not self.look_at_weights():
-                self._report(Finiteness(0, "action", step, "{}{}".format(*_first_bad(action)), running_line()))
+                self._report(Finiteness(0, "action", step, "{}{}".format(*first_not_finite(action)), running_line()))
             return
         layers = [*layers_of(env), *(layer for inner in local_envs(env)[:1] for layer in layers_of(inner))]
         written = (
@@ -49,7 +41,7 @@ class FiniteTap:
         )
         location = next(filter(None, reversed(list(written))), None) or running_line()
         in_reward = not is_finite(reward)
-        entry, number = _first_bad(reward if in_reward else observation)
+        entry, number = first_not_finite(reward if in_reward else observation)
         found = Finiteness(0, "reward" if in_reward else "observation", step, f"{entry}{number}", location)
         if in_reward or math.isnan(number):
             self._report(found)
@@ -113,11 +105,11 @@ def _origin(loss: Any, node: Node | None) -> tuple[str, str | None]:
         last_nan = node if np.isnan(node.numbers()).any() else last_nan
     if node is not None and node.operation != "leaf":
         given = " and ".join(f"{part.size:,} number{'s' * (part.size != 1)}" for part in node.inputs)
-        return f"`{node.operation}` of {given} gives {_first_bad(node.numbers())[1]}", node.site.location()
+        return f"`{node.operation}` of {given} gives {first_not_finite(node.numbers())[1]}", node.site.location()
 
     def is_spoiled(value: Any) -> bool:
         return (isinstance(value, np.ndarray) or hasattr(type(value), "isfinite")) and not is_finite(value)
 
     if found := line_spoiling(is_spoiled):
         return f"`{found[0]}` is the first variable to hold it", found[1]
-    return f"the loss is {_first_bad(to_numpy(loss))[1]}", running_line()
+    return f"the loss is {first_not_finite(to_numpy(loss))[1]}", running_line()

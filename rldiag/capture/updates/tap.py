@@ -22,7 +22,7 @@ from rldiag.capture.updates.schedule import Schedule
 from rldiag.capture.updates.targets import TargetReader
 from rldiag.capture.updates.terms import LOOKBACK, used_at
 from rldiag.capture.updates.trail import Trail
-from rldiag.capture.updates.weights import SelfCopies, WeightTap
+from rldiag.capture.updates.weights import SelfCopies, WeightTap, is_from_a_file
 from rldiag.discover.history import History
 from rldiag.discover.holdings import Used
 from rldiag.evidence.feed import Feed
@@ -45,6 +45,11 @@ class Torch:
     lull: Lull
     made_at: Any = field(default_factory=weakref.WeakKeyDictionary)  # by optimiser, the line
     copied_onto_itself: SelfCopies = field(default_factory=SelfCopies)
+    has_loaded_weights: bool = False  # from a file, so a policy may have been trained before
+
+    def loading(self, module: Any, state: Any) -> None:
+        self.copied_onto_itself.loading(module, state)
+        self.has_loaded_weights |= is_from_a_file(state)
 
 
 @dataclass
@@ -106,6 +111,10 @@ class UpdateTap:
         self._torch.lull.end()
         self._is_running = self._traces_a_copy = False
         self.trace(False)
+
+    @property
+    def has_loaded_weights(self) -> bool:
+        return self._torch.has_loaded_weights
 
     @property
     def is_calm(self) -> bool:
@@ -274,6 +283,8 @@ class UpdateTap:
         self.trace(False)
         self._acting.rest()
         self.targets.settle()
+        for inputs in self.tape.first_inputs.take():
+            self._feed.add(inputs)
         if self._weights.bootstraps_online:  # It may be copied onto itself at an interval that no window meets.
             self._torch.notice_pairings()
         self.finite.look_at_weights()

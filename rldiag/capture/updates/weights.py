@@ -160,5 +160,11 @@ class WeightTap:
             yield TargetNetwork(updates, finished, is_online, changed, copied, interval_to_come, location)
 
 
+def is_from_a_file(state: Any) -> bool:
+    """Memory that a file was read into can't be resized, and a living module's can."""
+    tensors = [one for one in state.values() if isinstance(one, torch.Tensor)] if isinstance(state, Mapping) else []
+    return any(is_plain(one) and not one.untyped_storage().resizable() for one in tensors[:1])
+
+
 def _is_same(first: Any, second: torch.Tensor) -> bool:
     return first.data_ptr() == second.data_ptr()

@@ -5,6 +5,7 @@ from dataclasses import replace
 from rldiag.checks import evaluation_curves
 from rldiag.evidence.decisions import Decision
 from rldiag.evidence.evaluation import EvalObservations
+from rldiag.evidence.experiments import Pair
 from rldiag.evidence.logged import LoggedValue, Readings
 from rldiag.evidence.rollout import Rollout
 from rldiag.evidence.run import Run
@@ -19,6 +20,7 @@ from rldiag.views.sheets import (
     evaluations,
     findings,
     metrics,
+    pairs,
     rollouts,
     transitions,
 )
@@ -37,6 +39,7 @@ def binders_of(evidence: Recording | Run) -> list[Binder]:
 
 def _of_learner(learner: Learner, outcome: Outcome) -> list[Binder]:
     binders = [
+        pairs.binder(learner.kept(Pair)),
         rollouts.binder(learner.kept(Rollout)),
         transitions.binder(learner.kept(Transitions)),
         batches.binder(learner.kept(Targets)),

@@ -1,0 +1,122 @@
+"""Set observations against a declared space, many at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+
+from rldiag.evidence.arrays import Array, Parts, as_parts, brief_pair, entry_name
+from rldiag.evidence.env import Containment, Layer
+
+BATCH, BATCH_NUMBERS = 256, 2**16
+ROUNDING = 1e-5  # of a bound's size
+NORMALISED = 3  # the greatest median size that a normaliser's output has
+
+
+@dataclass
+class Range:
+    """Each has the shape of one part of an observation."""
+
+    low: Array
+    high: Array
+    slack: Array
+
+
+def parts_of(space: gym.Space, key: str = "") -> Iterator[tuple[str, gym.Space]]:
+    """Under the keys that `as_parts` gives."""
+    if not isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
+        yield key, space
+        return
+    for name, part in space.spaces.items() if isinstance(space, gym.spaces.Dict) else enumerate(space.spaces):
+        yield from parts_of(part, f"{key}.{name}" if key else str(name))
+
+
+def _range_of(space: gym.Space) -> Range | None:
+    ends: Any
+    match space:
+        case gym.spaces.Box():
+            ends = space.low, space.high
+        case gym.spaces.Discrete():
+            ends = space.start, space.start + space.n - 1
+        case gym.spaces.MultiDiscrete():
+            ends = space.start, space.start + space.nvec - 1
+        case gym.spaces.MultiBinary():
+            ends = np.zeros(space.shape), np.ones(space.shape)
+        case _:
+            return None
+    low, high = (np.asarray(end, dtype=np.float64) for end in ends)
+    size = np.maximum(*(np.nan_to_num(np.abs(end), posinf=0.1) for end in (low, high)))
+    dtype: Any = np.dtype(space.dtype)
+    rounding = max(ROUNDING, 2 * float(np.finfo(dtype).eps)) if dtype.kind == "f" else 0
+    # A bound of the dtype's own greatest number stands for none.
+    return Range(low, high, rounding * np.minimum(size, np.maximum(1, np.minimum(np.abs(low), np.abs(high))) * 1e3))
+
+
+class Bounds:
+    """A wrapper that `inherits` its space may normalise, and so leave a space that nobody reads."""
+
+    def __init__(
+        self, space: gym.Space, layer: Layer, inherits: bool = False, batched: bool = False, calls: int = 0
+    ) -> None:
+        self._ranges = {key: found for key, part in parts_of(space) if (found := _range_of(part)) is not None}
+        self._layer, self._inherits, self._batched = layer, inherits, batched
+        numbers = sum(part.low.size for part in self._ranges.values())
+        self._batch = max(1, min(BATCH, BATCH_NUMBERS // max(1, numbers)))
+        self._waiting: list[Any] = []
+        self._calls, self._safe = calls, 0
+        self._safe_form: tuple[Any, ...] | None = None  # a dtype that can hold nothing outside, and the shape
+        self.was_left = False
+
+    def add(self, observation: Any) -> bool:
+        """Returns whether a batch is full."""
+        if type(observation) is not np.ndarray:
+            self._waiting.append(as_parts(observation))
+        elif self._safe_form is not None and self._safe_form == (observation.dtype, observation.shape):
+            self._safe += len(observation) if self._batched else 1
+        else:
+            self._waiting.append(observation.copy())
+        return len(self._waiting) >= self._batch
+
+    def take(self) -> Containment:
+        waiting, self._waiting = self._waiting, []
+        found, self._safe = Containment(self._safe, layer=self._layer), 0
+        many: list[Parts] = [{"": one} if type(one) is np.ndarray else one for one in waiting]
+        for key, limits in self._ranges.items() if many else ():
+            self._compare(key, limits, [parts.get(key) for parts in many], found)
+        if many and self._ranges:
+            found.observations += len(many) * (len(next(iter(many[0].values()))) if self._batched else 1)
+        self._calls += len(many)
+        return found
+
+    def _compare(self, key: str, limits: Range, parts: list[Any], found: Containment) -> None:
+        lead, size = int(self._batched), limits.low.size
+        for call, part in enumerate(parts):
+            if part is None or (part.shape[lead:] != limits.low.shape and (size > 1 or part[(0,) * lead].size != 1)):
+                given = "missing" if part is None else f"of shape {part.shape[lead:]}"
+                return self._note(found, 1, key or "the observation", given, f"shape {limits.low.shape}", call)
+        if any(part.dtype.kind not in "biuf" for part in parts):
+            return None
+        rows = np.array([part.ravel() for part in parts] if size == 1 else parts).reshape(-1, size)
+        low, high, slack = (array.ravel() for array in (limits.low, limits.high, limits.slack))
+        if not key and rows.dtype == np.uint8 and low.max() <= 0 and high.min() >= 255:
+            self._safe_form = rows.dtype, parts[0].shape
+        outside = ((rows < low - slack) | (rows > high + slack)) & np.isfinite(rows)
+        if not outside.any():
+            return None
+        self.was_left = True
+        if self._inherits:
+            outside &= np.median(np.abs(rows), axis=0) > NORMALISED * (1 if len(rows) >= 16 else np.inf)
+        for row, place in np.argwhere(outside)[:1].tolist():
+            nearest = low[place] if rows[row, place] < low[place] else high[place]
+            value, declared = brief_pair(float(rows[row, place]), nearest)[0], f"{low[place]:g} to {high[place]:g}"
+            entry, envs = entry_name(key, limits.low.shape, place), len(rows) // len(parts)
+            found.env = found.env if found.outside else row % envs
+            self._note(found, int(outside.any(axis=1).sum()), entry, value, declared, row // envs)
+        return None
+
+    def _note(self, found: Containment, count: int, entry: str, value: str, declared: str, call: int) -> None:
+        if not found.outside:
+            found.entry, found.value, found.declared, found.call = entry, value, declared, self._calls + call + 1
+        found.outside, self.was_left = max(found.outside, count), True

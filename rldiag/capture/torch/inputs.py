@@ -1,0 +1,43 @@
+"""The sizes of the numbers that reach a network's first layer, after whatever normalises them."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+
+from rldiag.capture.locations import Site
+from rldiag.evidence.arrays import Array, to_numpy
+from rldiag.evidence.env import Inputs
+
+ROWS, ROWS_AT_ONCE, MAX_ENTRIES, MAX_LAYERS = 128, 64, 4096, 8
+OPAQUE = ("embedding", "module", "getitem")  # They take indices, or may normalise inside.
+
+
+class FirstInputs:
+    """It keeps the first rows that each such layer gets."""
+
+    def __init__(self) -> None:
+        self._sizes: dict[tuple[Site, int], list[Array]] = {}  # by place and width: (D,) for each row
+        self._brightest: dict[tuple[Site, int], float] = {}
+        self._lines: dict[tuple[Site, int], str | None] = {}
+        self._is_told = False
+
+    def add(self, operation: str, tensor: torch.Tensor, site: Site) -> None:
+        if self._is_told or operation in OPAQUE or not (tensor.is_floating_point() and tensor.ndim and tensor.numel()):
+            return
+        is_image = operation in ("conv2d", "conv3d") and tensor.ndim > 3
+        key = site, tensor[0].numel() if is_image else tensor.shape[-1]
+        if key not in self._sizes and len(self._sizes) < MAX_LAYERS:
+            self._sizes[key], self._lines[key] = [], site.location()
+        if key in self._sizes and len(self._sizes[key]) < ROWS:
+            rows = to_numpy(tensor.detach().reshape(-1, key[1])[:ROWS_AT_ONCE])
+            self._sizes[key] += list(np.abs(rows[:, :MAX_ENTRIES]))
+            if is_image:
+                self._brightest[key] = max(self._brightest.get(key, 0), rows.max() if rows.min() >= 0 else np.inf)
+
+    def take(self) -> Iterator[Inputs]:
+        for key, rows in self._sizes.items() if not self._is_told else ():
+            typical = np.nan_to_num(np.median(rows, axis=0), posinf=0)
+            entry, brightest = f"entry {typical.argmax()} of the input", self._brightest.get(key)
+            yield Inputs(len(rows), entry, float(typical.max()), brightest, of_network=True, line=self._lines[key])
+        self._is_told, self._sizes = self._is_told or bool(self._sizes), {}

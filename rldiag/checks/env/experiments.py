@@ -1,0 +1,149 @@
+"""Does an episode depend on its seed and its actions, and on nothing else?"""
+
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from rldiag.checks.catalog import check
+from rldiag.checks.ledger import Ledger, Sighting
+from rldiag.evidence.arrays import brief, brief_pair, first_difference
+from rldiag.evidence.env import Sharing
+from rldiag.evidence.experiments import Experiment, Neighbours, OtherActions, Pair, Played, Reseeding, Succession
+from rldiag.findings import Fault
+
+STATE_LEAKS = Fault(
+    "state-leaks-across-reset",
+    "warning",
+    "replays",
+    harm="Each episode starts from what the last one left, so the task drifts, and evaluation plays another one.",
+    fix="give it its starting value in reset, as a copy if it can change in place",
+    unless="it is meant to carry over, as a curriculum's level is",
+    notebook="11_your_env",
+    within="in",
+)
+SEED_IGNORED = Fault(
+    "seed-ignored",
+    "warning",
+    "replays",
+    harm="No run can be repeated, and envs that were forked from one process may all draw the same numbers.",
+    fix="call super().reset(seed=seed) in reset, and draw only from self.np_random",
+    unless="the env reads the real world, or you seed that generator yourself",
+    notebook="11_your_env",
+    within="in",
+)
+ACTION_IGNORED = Fault(
+    "action-ignored",
+    "warning",
+    "comparisons",
+    harm="The policy has nothing to learn there, and its gradient is noise.",
+    fix="make step use it, or take it out of the action space",
+    unless="it matters only in states that random play doesn't reach",
+    notebook="11_your_env",
+    within="in",
+)
+ENV_SHARED = Fault(
+    "env-shared",
+    "error",
+    "trials",
+    harm="The envs of a vector overwrite each other's state, so no trajectory is one that the task could produce.",
+    fix="give each env a state of its own: make each by a call of its own, and in __init__ or reset copy what changes",
+    unless="",
+    notebook="11_your_env",
+    within="in",
+)
+SEED_FIXES = {"seed not passed on": "pass the seed on in reset: super().reset(seed=seed, options=options)"}
+SHOWN_STEPS = 3
+
+
+@check("env", Succession, [STATE_LEAKS])
+def examine_succession(experiment: Succession, ledger: Ledger) -> None:
+    _enter(
+        ledger, STATE_LEAKS, "with one seed and the same actions, an episode depends on those before it,", experiment
+    )
+
+
+@check("env", Reseeding, [SEED_IGNORED])
+def examine_reseeding(experiment: Reseeding, ledger: Ledger) -> None:
+    fault = replace(SEED_IGNORED, fix=SEED_FIXES.get(experiment.source, SEED_IGNORED.fix))
+    alternatives = (STATE_LEAKS.code,) * (experiment.source == "unknown")
+    _enter(ledger, fault, "the same seed and actions give another episode", experiment, alternatives)
+
+
+@check("env", OtherActions, [ACTION_IGNORED])
+def examine_actions(experiment: OtherActions, ledger: Ledger) -> None:
+    what = f"other values of {experiment.dead}" if experiment.dead else "other actions"
+    _enter(ledger, ACTION_IGNORED, f"{what}, from the same seed, change no observation, reward or ending", experiment)
+
+
+@check("env", Neighbours, [ENV_SHARED])
+def examine_neighbours(experiment: Neighbours, ledger: Ledger) -> None:
+    _enter(ledger, ENV_SHARED, "stepping one env changes the episode of another", experiment)
+
+
+@check("env", Sharing, [ENV_SHARED])
+def examine_sharing(seen: Sharing, ledger: Ledger) -> None:
+    fault = replace(ENV_SHARED, unit="steps", within="at")
+    ledger.examined(fault, seen.steps)
+    if seen.attribute:
+        details = {"cause": f"they all hold {seen.attribute} in common", "layer": str(seen.layer)}
+        evidence = pd.DataFrame([{"step": seen.step, "shared": seen.attribute}])
+        summary = "an env of the vector goes on from the state that its neighbour left"
+        ledger.found(fault, Sighting(summary, seen.steps, details, evidence))
+
+
+def _enter(
+    ledger: Ledger, fault: Fault, summary: str, experiment: Experiment, alternatives: tuple[str, ...] = ()
+) -> None:
+    ledger.examined(fault, experiment.trials)
+    if experiment.reason:
+        ledger.skip([fault], experiment.reason, experiment.applies)
+    if (pair := experiment.pair) is None:
+        return
+    details = {"cause": experiment.cause, "layer": str(experiment.layer or ""), **_side_by_side(pair)}
+    details = {label: text for label, text in details.items() if text}
+    count = experiment.trials if pair.parts_at is None else 1
+    ledger.found(fault, Sighting(summary, count, details, table_of(pair), alternatives))
+
+
+def _side_by_side(pair: Pair) -> dict[str, str]:
+    start = (1 if pair.parts_at is None else pair.parts_at) - pair.first_step
+    details = {"compared": f"{pair.first.label} | {pair.second.label}; both from seed {pair.seed}"}
+    for row in range(max(0, start), min(pair.rows, start + SHOWN_STEPS)):
+        step = row + pair.first_step
+        details[f"step {step}" if step else "reset"] = (
+            "; ".join(f"{name} {first} | {second}" for name, first, second in differences(pair, row)) or "the same"
+        )
+    return details
+
+
+def differences(pair: Pair, row: int) -> list[tuple[str, str, str]]:
+    """The name of each thing that differs on this row, and its two values."""
+    first, second, found = pair.first, pair.second, []
+    if not np.array_equal(first.actions[row], second.actions[row], equal_nan=True):
+        found.append(("action", brief(first.actions[row], 8), brief(second.actions[row], 8)))
+    if entry := first_difference(first.observations[row], second.observations[row]):
+        found.append(entry)
+    if not np.array_equal(first.rewards[row], second.rewards[row], equal_nan=True):
+        found.append(("reward", *brief_pair(first.rewards[row], second.rewards[row])))
+    if first.ending(row) != second.ending(row):
+        found.append(("ending", first.ending(row) or "none", second.ending(row) or "none"))
+    return found
+
+
+def table_of(pair: Pair) -> pd.DataFrame:
+    """From the step at which they part."""
+
+    def cells(played: Played, row: int, side: str) -> dict[str, object]:
+        return {
+            f"{side}_action": brief(played.actions[row], 8) if row + pair.first_step else "",
+            f"{side}_observation": brief(played.observations[row], 8),
+            f"{side}_reward": played.rewards[row],
+            f"{side}_ending": played.ending(row),
+        }
+
+    rows = range(max(0, (pair.parts_at or 0) - pair.first_step), pair.rows)
+    return pd.DataFrame(
+        {"step": row + pair.first_step, **cells(pair.first, row, "first"), **cells(pair.second, row, "second")}
+        for row in rows
+    )

@@ -1,0 +1,91 @@
+"""Did the env get through rldiag's own episodes, and is there anything in them to learn from?"""
+
+import pandas as pd
+
+from rldiag.checks.catalog import check
+from rldiag.checks.ledger import Ledger, Sighting
+from rldiag.checks.observations import OBS_ALIASED
+from rldiag.evidence.arrays import brief_apart
+from rldiag.evidence.experiments import Failure, Reuse, Signals
+from rldiag.findings import Fault, counted
+
+ENV_RAISES = Fault(
+    "env-raises",
+    "error",
+    "calls",
+    harm="Training stops as soon as the policy comes upon it, which may be hours in.",
+    fix="mend that line, or narrow the action space or its mask to what the env can take",
+    unless="",
+    notebook="11_your_env",
+    within="in",
+)
+REWARD_CONSTANT = Fault(
+    "reward-constant",
+    "note",
+    "steps",
+    harm="Until an episode goes differently, nothing tells a good action from a bad one.",
+    fix="if the reward is sparse, make sure that it can be earned: play a good episode by hand",
+    unless="the reward is sparse, and exploration will find it",
+    notebook="11_your_env",
+)
+EPISODE_NEVER_ENDS = Fault(
+    "episode-never-ends",
+    "note",
+    "steps",
+    harm="No return is ever logged, an evaluation never finishes, and the agent sees one start only.",
+    fix="wrap the env in gymnasium.wrappers.TimeLimit",
+    unless="the task is a continuing one, or its episodes are longer",
+    notebook="11_your_env",
+    within="in",
+)
+LISTED_ACTIONS = 200  # characters
+MIN_STEPS, MIN_ENDLESS = 32, 1001
+
+
+@check("env", Failure, [ENV_RAISES])
+def examine_failure(failure: Failure, ledger: Ledger) -> None:
+    ledger.examined(ENV_RAISES, failure.steps)
+    if not failure.error:
+        return
+    call = f"step {len(failure.actions):,} of an episode" if failure.actions else "reset"
+    who = "Gymnasium's checker refuses what the env gives," if failure.by_checker else "the env raises"
+    details = {"error": failure.error, "repeat": recipe(failure.seed, failure.actions)}
+    details |= {"layer": str(failure.layer)} if failure.layer else {}
+    if not failure.repeats:
+        details["repeat"] += ". A second try didn't raise, so it also depends on chance or on the episodes before"
+    evidence = pd.DataFrame([{"seed": failure.seed, "actions": failure.actions, "error": failure.error}])
+    ledger.found(ENV_RAISES, Sighting(f"{who} {failure.error.partition(':')[0]} at {call},", 1, details, evidence))
+
+
+def recipe(seed: int | None, actions: list[object]) -> str:
+    steps = f", then step with each of {actions}" if actions else ""
+    if len(steps) > LISTED_ACTIONS:
+        steps = f", then step with each of the {len(actions):,} actions in the evidence; the last is {actions[-1]}"
+    return f"reset(seed={seed}){steps}"
+
+
+@check("env", Reuse, [OBS_ALIASED])
+def examine_reuse(reuse: Reuse, ledger: Ledger) -> None:
+    ledger.examined(OBS_ALIASED, reuse.kept)
+    if (changed := reuse.changed) is not None:
+        gave, now = brief_apart(changed.given, changed.kept)
+        details = {"env gave": gave, "later": f"that same object holds {now}", "layer": str(reuse.layer)}
+        evidence = pd.DataFrame([{"step": changed.step, "given": gave, "kept": now}])
+        summary = "the env reuses its array, so a later call overwrites an observation that it has returned,"
+        ledger.found(OBS_ALIASED, Sighting(summary, 1, details, evidence))
+
+
+@check("env", Signals, dict.fromkeys([REWARD_CONSTANT, EPISODE_NEVER_ENDS], "too few steps were taken"))
+def examine_signals(signals: Signals, ledger: Ledger) -> None:
+    least, greatest = signals.rewards
+    evidence = pd.DataFrame([{"steps": signals.steps, "endings": signals.endings, "longest": signals.longest}])
+    if signals.steps >= MIN_STEPS or least != greatest:
+        ledger.examined(REWARD_CONSTANT, signals.steps)
+        # Where episodes differ in length, any reward but 0 tells them apart.
+        if least == greatest and not (least and signals.lengths_differ):
+            ledger.found(REWARD_CONSTANT, Sighting(f"the reward is {least:g}", signals.steps, {}, evidence))
+    if signals.endings or signals.longest >= MIN_ENDLESS:
+        ledger.examined(EPISODE_NEVER_ENDS, signals.steps)
+    if not signals.endings and signals.longest >= MIN_ENDLESS:
+        summary = f"no episode ended, though one went on for {counted(signals.longest, 'steps')},"
+        ledger.found(EPISODE_NEVER_ENDS, Sighting(summary, signals.steps, {}, evidence))

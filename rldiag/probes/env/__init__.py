@@ -1,0 +1,1 @@
+"""Experiments on an env, with no model."""

@@ -1,0 +1,58 @@
+"""Whether an env speaks Gymnasium's API at all. Gymnasium's own checker judges the types of what it returns."""
+
+import inspect
+import re
+import traceback
+import warnings
+from typing import Any
+
+from gymnasium.utils import passive_env_checker as checker
+
+OLD_GYM = (
+    "{} is written for the old Gym API ({}): make it a gymnasium.Env whose reset(seed=None, options=None) returns "
+    "(obs, info) and whose step returns (obs, reward, terminated, truncated, info)."
+)
+# Each of these has a check of its own here, or is harmless.
+ECHOES = re.compile("not within the|NaN|an inf value|dtype|default seed|Casting input|precision lowered")
+
+
+class OldGymError(TypeError):
+    """The env can't be checked until it is ported."""
+
+
+def refuse_old_layer(layer: Any) -> None:
+    name, reset = type(layer).__name__, getattr(layer, "reset", None)
+    if any(cls.__module__.partition(".")[0] == "gym" for cls in type(layer).__mro__):
+        raise OldGymError(OLD_GYM.format(name, "it inherits from the package gym"))
+    if callable(reset) and callable(getattr(layer, "step", None)):
+        parameters = inspect.signature(reset).parameters.values()
+        if not any(one.name == "seed" or one.kind is one.VAR_KEYWORD for one in parameters):
+            raise OldGymError(OLD_GYM.format(name, "its reset takes no seed"))
+
+
+def refuse_old_result(layer: Any, method: str, result: Any) -> None:
+    is_tuple = isinstance(result, tuple | list)
+    if method == "reset" and not (is_tuple and len(result) == 2 and isinstance(result[1], dict | None)):
+        raise OldGymError(OLD_GYM.format(type(layer).__name__, "its reset doesn't return an info"))
+    if method == "step" and is_tuple and len(result) == 4:
+        raise OldGymError(OLD_GYM.format(type(layer).__name__, "its step returns four values"))
+
+
+def checked_call(env: Any, method: str, args: tuple[Any, ...], options: dict[str, Any], remarks: list[str]) -> Any:
+    """The checker's warnings become remarks."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if method == "reset":
+            checker.check_action_space(env.action_space)
+            checker.check_observation_space(env.observation_space)
+        result = (checker.env_reset_passive_checker if method == "reset" else checker.env_step_passive_checker)(
+            env, *args, **options
+        )
+    for warning in (warning for warning in caught if warning.filename == checker.__file__):
+        text = re.sub(r"\x1b\[\d+m|WARN: ", "", str(warning.message)).strip(" .")
+        remarks += [f"Gymnasium's checker says: {text}"] * (not ECHOES.search(text))
+    return result
+
+
+def is_from_the_checker(error: BaseException) -> bool:
+    return traceback.extract_tb(error.__traceback__)[-1].filename == checker.__file__

@@ -1,0 +1,140 @@
+"""Replay the env's first episodes after other histories, and find what carries a difference over."""
+
+from collections.abc import Iterator
+from itertools import cycle
+
+from rldiag.capture.envs.attributes import Name
+from rldiag.evidence.experiments import Reseeding, Succession
+from rldiag.probes.env import normalisers, seeds
+from rldiag.probes.env.bench import Bench
+from rldiag.probes.env.plays import Play, pair_of
+from rldiag.probes.env.policies import Plan
+
+REFERENCE_SHARE, MAX_REFERENCES, MIN_STEPS = 0.03, 4, 4
+HISTORIES = ("random", "constant", "constant", "sticky")
+MAX_TRIED, MAX_NAMED = 16, 4  # attributes
+ROUNDING = 2e-3  # A physics engine may solve its contacts in another order.
+TITLE = "One seed and the same actions, after other episodes"
+NO_REAL_RESET = "the reset of {} doesn't reach the env itself, so no episode can be played again"
+TINY = "replays differ by little more than rounding, from a cause that Python can't see, so no two can be compared"
+UNREPEATABLE = "the env's episodes can't be repeated, so no two can be compared"
+
+
+def play_references(bench: Bench, seed: int) -> list[Play]:
+    """They must come first: some state is changed once, by the first episode, and never again."""
+    plays: list[Play] = []
+
+    def is_enough(play: Play, result: object) -> bool:
+        return bench.budget.used > REFERENCE_SHARE and play.steps >= MIN_STEPS
+
+    while len(plays) < MAX_REFERENCES and not (plays and bench.budget.used > REFERENCE_SHARE / 2):
+        plays.append(bench.play(Plan(seed + len(plays), len(plays)), 10**9, keeps_state=True, after_each=is_enough))
+    return plays[:1] + [play for play in plays[1:] if _stopped_at(bench, play) is None]
+
+
+def _stopped_at(bench: Bench, play: Play) -> int | None:
+    """A wrapper may skip the reset, as Atari's does after a lost life."""
+    innermost = max(place for place, _ in play.reset_reached)
+    return None if innermost == bench.core else innermost
+
+
+class Replays:
+    """Whatever carries over is then held still, so that the later experiments can go on."""
+
+    def __init__(self, bench: Bench, references: list[Play]) -> None:
+        self._bench, self._references = bench, references
+        self.succession = Succession()
+        self.reseeding: Reseeding | None = None  # if chance was met on the way
+        self.unrepeatable = ""
+        self.sample: tuple[Play, Play] | None = None
+
+    def run(self, until: float) -> None:
+        bench, longest = self._bench, max(play.steps for play in self._references)
+        if (place := _stopped_at(bench, self._references[0])) is not None:
+            self.unrepeatable = NO_REAL_RESET.format(bench.layer(place))
+        for reference, history in zip(cycle(self._references), self._histories(), strict=False):
+            if self.unrepeatable or self.succession.pair or (self.succession.trials and bench.budget.used > until):
+                break
+            if history is not None:
+                bench.play(history, max(longest, REFERENCE_SHARE * bench.budget.affordable), explores=True)
+            self._replay(reference)
+
+    def _histories(self) -> Iterator[Plan | None]:
+        yield None  # The exploration was one.
+        for count, style in enumerate(HISTORIES):
+            yield Plan((self._references[0].plan.seed or 0) + 7919 * (count + 1), count - (style == "constant"), style)  # type: ignore[arg-type]
+
+    def _replay(self, reference: Play) -> None:
+        bench = self._bench
+        for _ in bench.holders:
+            held, again = len(bench.held), bench.replay(reference, keeps_state=True)
+            if (place := _stopped_at(bench, again)) is not None:
+                bench.held.add(place)
+            elif again.parts_at is not None:
+                self._explain(reference, again)
+            else:
+                self.sample = self.sample or (reference, again)
+            if len(bench.held) == held or self.succession.pair:
+                break
+        self.succession.trials = self.succession.trials + 1 if self.succession.pair or not self.unrepeatable else 0
+
+    def _explain(self, reference: Play, again: Play) -> None:
+        bench = self._bench
+        assert reference.before and reference.after and again.before and again.after and again.parts_at is not None
+        bench.restore(reference.before)
+        if (restored := bench.replay(reference)).parts_at is not None:
+            return self._explain_unseen(reference, restored)
+        culprit, changed = bench.culprit(reference, again), reference.before.differences(again.before)
+        changed = [name for name in changed if name[0] == culprit] or changed
+        survived = [name for name in reference.after.differences(again.after) if name in changed]
+        # The reset may also read an attribute, and only then overwrite it.
+        names = self._that_matter(survived, reference, again) or self._that_matter(changed, reference, again)
+        names = names or survived or changed
+        place = culprit if culprit is not None else names[0][0] if names else None
+        if place is not None and normalisers.is_running_statistic(bench, place, names, reference, again):
+            bench.normalisers.add(place)
+            return bench.held.add(place)
+        first, second = (
+            (reference.after, again.after) if set(names) <= set(survived) else (reference.before, again.before)
+        )
+        when = "after" if first is reference.after else "before"
+        each = [f"`{name[1]}` is {first.in_words(name)} | {second.in_words(name)}" for name in names[:MAX_NAMED]]
+        self._found(reference, again, f"{' and '.join(each)} {when} the reset" if each else "", place)
+        return bench.held.update(range(len(bench.holders)))
+
+    def _that_matter(self, names: list[Name], reference: Play, again: Play) -> list[Name]:
+        """Those that change the episode when they alone have their later value."""
+        assert reference.before and again.before and again.parts_at is not None
+        bench, found = self._bench, []
+        for name in names[:MAX_TRIED]:
+            if bench.budget.used < 0.9:
+                bench.restore(reference.before)
+                bench.restore(again.before, names=[name])
+                found += [name] * (bench.play(reference.plan, again.steps, reference).parts_at is not None)
+        return found
+
+    def _explain_unseen(self, reference: Play, again: Play) -> None:
+        """The cause is in no attribute, and in no generator that was pinned."""
+        bench, self.unrepeatable = self._bench, UNREPEATABLE
+        assert reference.before and again.parts_at is not None
+        place = bench.culprit(reference, again)
+        self.reseeding = seeds.from_entropy(bench, reference, again)
+        if self.reseeding is not None:
+            return
+        if reference.gap(again, slice(again.parts_at + 1)) < ROUNDING:
+            self.unrepeatable = TINY
+            return
+        twins: list[Play] = []
+        for _ in range(3):  # If the last episode is all that counts, two plays after the same one agree.
+            bench.restore(reference.before)
+            twins.append(bench.play(reference.plan, again.steps, twins[-1] if len(twins) == 2 else None))
+        if twins[-1].parts_at is None:
+            self._found(
+                reference, again, "the state is where Python can't see it, as in a simulator or an iterator", place
+            )
+        else:
+            self.reseeding = seeds.from_nowhere(bench, twins[1], twins[2])
+
+    def _found(self, reference: Play, again: Play, cause: str, place: int | None) -> None:
+        self.succession.cause, self.succession.layer = cause, self._bench.layer(place, "reset")
+        self.succession.pair = pair_of(TITLE, ("first time", reference), ("after others", again))

@@ -1,0 +1,68 @@
+"""Step a second env between the steps of the first, and see whether the first notices."""
+
+from collections.abc import Iterator
+from itertools import count
+from typing import Any
+
+from rldiag.capture.envs import generators
+from rldiag.capture.envs.attributes import Name
+from rldiag.capture.envs.layers import layers_of
+from rldiag.evidence.experiments import Neighbours
+from rldiag.probes.env.bench import Bench
+from rldiag.probes.env.plays import Play, pair_of
+from rldiag.probes.env.policies import Actor, Plan, mask_in, mask_method
+
+TRIALS, MAX_STEPS, STUDIED_STEPS = 3, 100, 32
+
+
+def step_beside(bench: Bench, neighbour: Any, seed: int) -> Neighbours:
+    found = Neighbours()
+    for trial in range(TRIALS):
+        plan, steps = (
+            Plan(seed + trial, trial),
+            min(MAX_STEPS, int((1 - bench.budget.used) * bench.budget.affordable) // 5),
+        )
+        if steps < 1:
+            break
+        calls = _calls_on(neighbour, bench, seed + TRIALS + trial)
+        next(calls)
+        alone, changed = bench.trial(plan, steps), dict[Name, None]()
+
+        def disturb(
+            play: Play, result: Any, calls: Iterator[None] = calls, changed: dict[Name, None] = changed
+        ) -> None:
+            before = bench.snapshot() if play.steps < STUDIED_STEPS and play.parts_at is None else None
+            # Drawing from one generator changes another env's luck, but not its task.
+            with generators.states_kept(bench.generators.values()):
+                next(calls)
+            changed.update(dict.fromkeys(before.differences(bench.snapshot()) if before else ()))
+
+        together, found.trials = bench.trial(plan, steps, alone, after_each=disturb), found.trials + 1
+        names = [name for name in changed if name[0] not in bench.normalisers]
+        if together.parts_at is not None and (names or not changed):  # Statistics may be pooled on purpose.
+            place = bench.culprit(alone, together)
+            shared = ", ".join(f"`{path}`" for _, path in [name for name in names if name[0] == place][:4] or names[:4])
+            is_one = layers_of(neighbour)[-1] is bench.layers[-1]
+            found.cause = (
+                "they are one and the same env" if is_one else f"its step changes the other's {shared}" * bool(shared)
+            )
+            found.pair = pair_of(
+                "One seed and the same actions, beside another env", ("alone", alone), ("beside one", together)
+            )
+            found.layer = bench.layer(place)
+            break
+    return found
+
+
+def _calls_on(env: Any, bench: Bench, seed: int) -> Iterator[None]:
+    """Each advance is one call."""
+    actor, method = Actor(env.action_space), mask_method(layers_of(env))
+    for episode in count(seed):
+        actor.begin(Plan(episode, episode))
+        (observation, info), ended = env.reset(seed=episode), False
+        yield
+        while not ended:
+            bench.budget.spend(1)
+            observation, _, *flags, info = env.step(actor.act(method() if method else mask_in(info, observation)))
+            ended = any(flags)
+            yield

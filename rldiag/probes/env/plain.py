@@ -1,0 +1,140 @@
+"""Run the experiments on one plain env, in the process where it lives, and hand back their evidence."""
+
+import traceback
+import warnings
+from collections.abc import Callable
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from rldiag.capture.envs import generators
+from rldiag.capture.envs.layers import layers_of, own
+from rldiag.capture.locations import line_raising
+from rldiag.evidence.experiments import Experiment, Failure, Neighbours, OtherActions, Reseeding
+from rldiag.probes.env import interface, leaks, neighbours, seeds
+from rldiag.probes.env.actions import ActionTrials
+from rldiag.probes.env.bench import Bench, EnvRaised
+from rldiag.probes.env.budget import Budget, OutOfBudget
+from rldiag.probes.env.exploring import Explorer
+from rldiag.probes.env.plays import pair_of
+from rldiag.probes.env.policies import plain
+from rldiag.probes.preserving import monitors_hushed, statistics_kept
+
+# The share of the budget by which each stage ends.
+EXPLORED, REPLAYED, RESEEDED, ACTED = 0.44, 0.58, 0.64, 0.94
+FEW_STEPS = 4000
+DECLARED = "the env's spec declares it nondeterministic"
+RAISED = "the env raised before that could be tried"
+
+
+@dataclass
+class Harvest:
+    """It is plain data, so that it can come from a worker."""
+
+    evidence: list[Any] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+    steps: int = 0
+    stopped: str = ""  # why the rest wasn't reached
+    is_sound: bool = False  # its episodes repeat with nothing pinned or held
+    is_short: bool = False  # the budget cut the exploration well short of the usual
+
+
+@dataclass
+class Probe:
+    """`neighbour` makes a second env, or says why there is none."""
+
+    env: Any
+    budget: Budget
+    seed: int
+    neighbour: Callable[[], Any] | Neighbours
+    is_outermost: bool = True
+    holders: list[Any] | None = None
+    only_replays: bool = False
+
+    def run(self) -> Harvest:
+        self._harvest = harvest = Harvest()
+        with ExitStack() as stack:
+            stack.enter_context(warnings.catch_warnings())
+            warnings.simplefilter("ignore")
+            stack.enter_context(generators.global_states_kept())
+            stack.enter_context(monitors_hushed(layers_of(self.env)))
+            stack.enter_context(statistics_kept(layers_of(self.env)))
+            self._bench = bench = stack.enter_context(closing(Bench(self.env, self.budget, self.holders)))
+            stack.enter_context(generators.states_kept(bench.generators.values()))
+            failure = Failure(0)
+            try:
+                self._experiment()
+            except OutOfBudget:
+                harvest.stopped = self.budget.reason
+            except EnvRaised as raised:
+                harvest.stopped, failure = RAISED, self._failure(raised)
+        harvest.steps = failure.steps = self.budget.taken
+        harvest.is_short = self.budget.affordable < FEW_STEPS and not failure.error
+        harvest.evidence.append(failure)
+        harvest.remarks += bench.remarks
+        return harvest
+
+    def _experiment(self) -> None:
+        bench, evidence = self._bench, self._harvest.evidence
+        references = leaks.play_references(bench, self.seed)
+        explorer, replays = Explorer(bench, self.seed, self.is_outermost), leaks.Replays(bench, references)
+        if not self.only_replays:
+            try:
+                explorer.run(EXPLORED)
+            finally:
+                evidence += explorer.evidence()
+        if getattr(own(bench.layers[-1], "spec"), "nondeterministic", False):
+            replays.unrepeatable = DECLARED
+        try:
+            replays.run(REPLAYED)
+        finally:
+            self._add(
+                replays.succession, replays.unrepeatable
+            ) if replays.succession.trials or replays.unrepeatable else None
+        if reason := replays.unrepeatable:
+            for experiment in (replays.reseeding or Reseeding(), OtherActions(), Neighbours()):
+                self._add(experiment, reason)
+            return
+        self._add(reseeding := seeds.reseed(bench, references, RESEEDED))
+        self._harvest.is_sound = not (bench.held or reseeding.pair)
+        if not self.only_replays:
+            self._add(ActionTrials(bench, self.seed, ACTED, explorer.reward_is_constant).run())
+            self._add(self._beside_a_neighbour(), self.budget.reason)
+        if replays.sample is not None and not any(getattr(item, "pair", None) for item in evidence):
+            evidence.append(
+                pair_of(leaks.TITLE, ("first time", replays.sample[0]), ("after others", replays.sample[1]))
+            )
+
+    def _beside_a_neighbour(self) -> Neighbours:
+        if isinstance(self.neighbour, Neighbours):
+            return self.neighbour
+        try:
+            other = self.neighbour()
+            with monitors_hushed(layers_of(other)), statistics_kept(layers_of(other)):
+                return neighbours.step_beside(self._bench, other, self.seed)
+        except (OutOfBudget, EnvRaised):
+            raise
+        except Exception as error:  # It may need a port or a licence that the first one holds.
+            return Neighbours(reason=f"a second env couldn't be run beside it: {type(error).__name__}: {error}")
+
+    def _add(self, experiment: Experiment, reason: str = "") -> None:
+        experiment.reason = experiment.reason or reason * (not experiment.trials)
+        self._harvest.evidence += [experiment, *filter(None, [experiment.pair])]
+
+    def _failure(self, raised: EnvRaised) -> Failure:
+        error, play, bench = raised.__cause__, raised.play, self._bench
+        assert error is not None
+        layer = bench.layer(raised.place, "step" if len(play.actions) > 1 else "reset")
+        text = traceback.format_exception_only(error)[-1].strip()
+        failure = Failure(0, text, interface.is_from_the_checker(error), play.plan.seed, layer=layer)
+        failure.actions, failure.location = list(map(plain, play.actions[1:])), line_raising(error)
+        failure.location = failure.location or (layer and layer.location) or None
+        if not failure.by_checker:
+            with suppress(Exception):
+                bench.restore(bench.fresh)
+                self.env.reset(seed=play.plan.seed)
+                for action in play.actions[1:]:
+                    if any(self.env.step(action)[2:4]):
+                        break
+                failure.repeats = False
+        return failure

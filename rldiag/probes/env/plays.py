@@ -1,0 +1,97 @@
+"""An episode that rldiag played, and where two of them part."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rldiag.capture.envs.attributes import Snapshot
+from rldiag.discover.rows import flat
+from rldiag.evidence.arrays import Parts, flat_action, identical, same
+from rldiag.evidence.experiments import Pair, Played
+from rldiag.probes.env.policies import Plan
+
+ROWS_BEFORE, ROWS = 40, 60  # of a pair: at most before the parting, and in all
+
+
+class Call(NamedTuple):
+    """One layer was called, or returned."""
+
+    place: int
+    is_return: bool
+    digest: int
+
+
+@dataclass
+class Play:
+    """Each list has the reset at 0, and step t at t."""
+
+    plan: Plan
+    actions: list[Any] = field(default_factory=list)
+    observations: list[Parts] = field(default_factory=list)
+    rewards: list[float] = field(default_factory=list)
+    flags: list[tuple[bool, bool]] = field(default_factory=list)  # terminated, truncated
+    calls: list[Call] = field(default_factory=list)
+    reset_reached: list[tuple[int, bool]] = field(default_factory=list)  # each layer's place, and if with the seed
+    parts_at: int | None = None  # from the play that it was set against
+    before: Snapshot | None = None  # the reset
+    after: Snapshot | None = None  # the reset
+
+    @property
+    def steps(self) -> int:
+        return len(self.rewards) - 1
+
+    @property
+    def ended(self) -> bool:
+        return any(self.flags[-1])
+
+    def agrees_at(self, other: "Play", step: int) -> bool:
+        ours, theirs = self.observations[step], other.observations[step]
+        rewards = [{"": np.array(play.rewards[step])} for play in (self, other)]
+        return (
+            self.flags[step] == other.flags[step]
+            and (self.rewards[step] == other.rewards[step] or same(*rewards))
+            and (identical(ours, theirs) or same(ours, theirs))
+        )
+
+    def gap(self, other: "Play", steps: slice = slice(None)) -> float:
+        """The greatest difference in an entry or a reward, as a share of that number's size or of 1."""
+        rows = range(min(self.steps, other.steps) + 1)[steps]
+        pairs = [
+            [np.append(flat(play.observations[row], 1), play.rewards[row]) for play in (self, other)] for row in rows
+        ]
+        if any(first.shape != second.shape for first, second in pairs) or any(
+            self.flags[row] != other.flags[row] for row in rows
+        ):
+            return np.inf
+        return max(float(np.nanmax(np.abs(first - second) / np.maximum(1, np.abs(first)))) for first, second in pairs)
+
+    def first_to_differ(self, other: "Play") -> int | None:
+        """The place of the layer that first returned something else, or passed something else on."""
+        places = sorted({call.place for call in self.calls})
+        for ours, theirs in zip(self.calls, other.calls, strict=False):
+            if ours != theirs:
+                callers = (call.place if call.is_return else _above(places, call.place) for call in (ours, theirs))
+                return min(callers)
+        return None
+
+
+def _above(places: list[int], place: int) -> int:
+    return places[max(0, places.index(place) - 1)] if place in places else place
+
+
+def pair_of(title: str, first: tuple[str, Play], second: tuple[str, Play]) -> Pair:
+    """Each play with its label."""
+    parts_at = second[1].parts_at
+    start = max(0, (parts_at or 0) - ROWS_BEFORE)
+    rows = slice(start, min(start + ROWS, first[1].steps + 1, second[1].steps + 1))
+    return Pair(title, first[1].plan.seed or 0, start, parts_at, _played(*first, rows), _played(*second, rows))
+
+
+def _played(label: str, play: Play, rows: slice) -> Played:
+    sent = [flat_action(action) for action in play.actions[1:]]
+    actions = np.full((play.steps + 1, max(map(len, sent), default=0) or 1), np.nan)
+    for row, action in zip(actions[1:], sent, strict=True):
+        row[: len(action)] = action
+    terminated, truncated = np.array(play.flags[rows]).T
+    return Played(label, actions[rows], play.observations[rows], np.array(play.rewards[rows]), terminated, truncated)

@@ -36,7 +36,7 @@ class Tank(gym.Env):
             self.observation_space = spaces.Box(-99, 99, (3,), np.int64)
         self.action_space = spaces.Box(0, 1, (2,), np.float32)
         self.private, self.tickets, self.buffer = np.random.default_rng(3), itertools.count(), np.zeros(3, np.float32)
-        self.orders, self.resets, self.near = [], 0, False
+        self.orders, self.resets = [], 0
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=7 if "one seed" in self.on else None if "no seed" in self.on else seed)
@@ -54,15 +54,12 @@ class Tank(gym.Env):
         return self.observe(), {}
 
     def observe(self):
-        clock = self.t / LIMIT * ("shows time" in self.on) + self.owes_scaled()
+        clock = self.t / LIMIT * ("shows time" in self.on) + 4e5 * self.mark * ("huge" in self.on)
         observation = np.array([self.level[0], self.mark, clock], np.float32)
         if "one buffer" in self.on:
             self.buffer[:] = observation
             return self.buffer
         return observation
-
-    def owes_scaled(self):
-        return 4e5 * self.mark * ("huge" in self.on)
 
     def leak(self):
         if self.on & {"numpy", "seeds numpy"}:
@@ -85,11 +82,7 @@ class Tank(gym.Env):
         inlet, outlet = (0.5, 0.5) if "deaf" in self.on else action
         if "stuck outlet" in self.on:
             outlet = 0.5
-        if "rare outlet" in self.on:
-            self.near = self.level[0] > 1e3
-        self.level[0] += inlet + 0.3 * self.leak()
-        if "rare outlet" not in self.on:
-            self.level[0] -= outlet
+        self.level[0] += inlet - outlet + 0.3 * self.leak()
         self.t, self.best, Tank.log[0] = self.t + 1, max(self.best, self.level[0]), self.level[0]
         type(self).lifetime += 1
         reward = -abs(self.level[0] - self.mark) - self.books.owed - 0.01 * len(self.orders) + self.primed
@@ -257,5 +250,7 @@ class Crane(gym.Env):
     def step(self, action):
         move, grip = action
         self.x, self.t = self.x + move, self.t + 1
+        if not self.reads_grip:
+            grip = 1.0
         lifted = abs(self.x - 12.345) < 1e-4 and grip > 0
         return np.float32([self.x]), -abs(self.x - 12.345) + lifted, False, self.t >= 20, {}

@@ -62,6 +62,7 @@ FAULTS = {
     "an image": (deadline(IMAGE, lambda g: bar(g, 3)), LIMITED, "step 12", ITSELF, "def step"),
     "deaf": (lambda: Tank("deaf"), DEAF, "other actions", ITSELF, "def step"),
     "one dimension": (lambda: Tank("stuck outlet"), DEAF, "other values of action[1],", ITSELF, "def step"),
+    "one that a setting switches off": (lambda: Crane(reads_grip=False), DEAF, "action[1],", ITSELF, "def step"),
     "a wrapper's action": (lambda: Mapped(Tank(), action=lambda a: a * 0 + 0.5), DEAF, "same action", "Mapped", "def"),
     "a part of a Dict": (
         lambda: Game(box(1), lambda g: np.float32([g.walk]), NESTED, lambda g: float(g.moves[-1]["a"][1].sum() + g.moves[-1]["b"].sum())),
@@ -180,10 +181,10 @@ def test_the_episodes_are_shown_side_by_side_from_where_they_part(tmp_path):
     assert list(table.step[:2]) == [1, 2] and list((table.second_reward - table.first_reward).round(6)[:2]) == [1, 0]
     assert (table.first_observation == table.second_observation).all()
     stepper = rldiag.step_through(report)
-    assert stepper.slider.value == 1 and "first time" in stepper.table.value and "after others" in stepper.table.value
+    assert stepper.slider.value == 1 and "at first" in stepper.table.value and "later on" in stepper.table.value
     report._evidence.save(path := tmp_path / "env.rldiag")
     assert rldiag.check(path).to_json() == report.to_json()
-    assert rldiag.step_through(path).table.value == stepper.table.value and "after others" in report.to_page()
+    assert rldiag.step_through(path).table.value == stepper.table.value and "later on" in report.to_page()
 
 
 @pytest.mark.parametrize("name", ["it raises", "a root"])

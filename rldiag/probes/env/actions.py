@@ -124,7 +124,7 @@ class ActionTrials:
         else:
             place = max((call.place for call in differing), default=bench.core)
             cause = "it passes the same action on, whichever it is given" * (place != bench.core)
-        pair = pair_of("One seed, and other actions", ("some actions", base), ("others", other))
+        pair = pair_of("One seed, and other actions", ("these", base), ("others", other))
         return OtherActions(tally.rounds, pair, cause, bench.layer(place if bench.has_workings else None, "action"))
 
 

@@ -137,4 +137,4 @@ class Replays:
 
     def _found(self, reference: Play, again: Play, cause: str, place: int | None) -> None:
         self.succession.cause, self.succession.layer = cause, self._bench.layer(place, "reset")
-        self.succession.pair = pair_of(TITLE, ("first time", reference), ("after others", again))
+        self.succession.pair = pair_of(TITLE, ("at first", reference), ("later on", again))

@@ -47,7 +47,7 @@ def step_beside(bench: Bench, neighbour: Any, seed: int) -> Neighbours:
                 "they are one and the same env" if is_one else f"its step changes the other's {shared}" * bool(shared)
             )
             found.pair = pair_of(
-                "One seed and the same actions, beside another env", ("alone", alone), ("beside one", together)
+                "One seed and the same actions, beside another env", ("alone", alone), ("beside", together)
             )
             found.layer = bench.layer(place)
             break

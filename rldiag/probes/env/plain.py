@@ -101,9 +101,7 @@ class Probe:
             self._add(ActionTrials(bench, self.seed, ACTED, explorer.reward_is_constant).run())
             self._add(self._beside_a_neighbour(), self.budget.reason)
         if replays.sample is not None and not any(getattr(item, "pair", None) for item in evidence):
-            evidence.append(
-                pair_of(leaks.TITLE, ("first time", replays.sample[0]), ("after others", replays.sample[1]))
-            )
+            evidence.append(pair_of(leaks.TITLE, ("at first", replays.sample[0]), ("later on", replays.sample[1])))
 
     def _beside_a_neighbour(self) -> Neighbours:
         if isinstance(self.neighbour, Neighbours):

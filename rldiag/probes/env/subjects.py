@@ -23,6 +23,7 @@ from rldiag.recording import Recording
 ALONE = "that takes a second env; pass an id, a function that makes the env, or a vector env"
 ONLY_THE_ENV = "check_env looks only at the env; rldiag.check(model), rldiag.watch and rldiag run look at a learner"
 SHORT = "The budget allowed only {:,} steps, so a fault that is rare or late may have been missed; steps= sets it"
+EXPLORED_STEPS = 64  # Evidence that hasn't come by then never would.
 COMPARED = (experiments.Succession, experiments.Reseeding, experiments.OtherActions, experiments.Neighbours)
 KINDS = (
     *COMPARED,
@@ -115,7 +116,7 @@ def _probe(env: Any, make: Callable[[], Any] | None, steps: int | None, seed: in
 
 def _hand_on(harvest: Harvest, feed: Engine) -> None:
     feed.expect(harvest.stopped or "too few steps were taken", *KINDS)
-    if not harvest.stopped:
+    if any(isinstance(item, experiments.Signals) and item.steps >= EXPLORED_STEPS for item in harvest.evidence):
         feed.expect("the actions aren't continuous and bounded", of_steps.FirstActions, applies=False)
         feed.expect("no part of the observation is a Box", of_steps.Inputs, applies=False)
         feed.expect("no part of the observation is an array", Cast, of_steps.Containment, applies=False)

@@ -195,9 +195,7 @@ class VectorRun:
         plays = [
             Play(Plan(seed, 0), [None], [one], [0.0], [(False, False)], parts_at=0) for one in (once, pick(shown, env))
         ]
-        pair = pair_of(
-            "One first observation, by two roads", ("after reset()", plays[0]), ("after an ending", plays[1])
-        )
+        pair = pair_of("One first observation, by two roads", ("by reset", plays[0]), ("by itself", plays[1]))
         changing = [layer for layer in self._layers[:-1] if described(layer, "step_wait", "step").location]
         layer = described((changing or self._layers)[0], "step_wait", "step")
         return Succession(1, pair, "it clears its state in reset, but not when one of its envs ends an episode", layer)

@@ -175,12 +175,18 @@ def test_a_train_method_of_its_own_is_examined_only_if_its_targets_are_read():
     assert not report.ok and not report.codes and "no estimator" in report.not_examined["targets"]
 
 
+def halved(observations, rewards, dones, infos):
+    for info in (info for info in infos if "terminal_observation" in info):
+        info["terminal_observation"] = info["terminal_observation"] / 2
+    return observations / 2, rewards, dones, infos
+
+
 @pytest.mark.parametrize(
     "change",
     [
         lambda observations, rewards, *rest: (observations, rewards * 3, *rest),
         lambda observations, rewards, *rest: (observations, np.add(rewards, 1, out=rewards), *rest),
-        lambda observations, rewards, *rest: (observations / 2, rewards, *rest),
+        halved,
     ],
     ids=["scales rewards", "in place", "observations"],
 )

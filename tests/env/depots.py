@@ -46,6 +46,8 @@ class Tank(gym.Env):
             self.private = np.random.default_rng()  # unseeded
         self.level = self.start if "one array for all" in self.on else self.start.copy()
         self.level[0], self.mark, self.t, self.resets = 5, self.np_random.uniform(3, 7), 0, self.resets + 1
+        if "never refilled" in self.on:
+            self.level = self.log
         self.mark += self.best * ("starts from the best" in self.on)
         self.best = 0.0
         self.books.owed *= "owes" in self.on
@@ -151,7 +153,7 @@ class Merged(gym.Wrapper):
 
 
 class Whitened(gym.ObservationWrapper):
-    """Running statistics of three makes, under names that say nothing."""
+    """Running statistics of four makes, under names that say nothing."""
 
     def __init__(self, env, make):
         super().__init__(env)
@@ -164,6 +166,9 @@ class Whitened(gym.ObservationWrapper):
         elif self.make == "decay":
             self.a, self.b = 0.99 * self.a + 0.01 * x, 0.99 * self.b + 0.01 * (x - self.a) ** 2
             centre, spread = self.a, self.b
+        elif self.make == "range":
+            self.a, self.b = np.minimum(self.a, x), np.maximum(self.b, x)
+            centre, spread = self.a, (self.b - self.a) ** 2
         else:
             self.d.append(float(x[0]))
             centre, spread = sum(self.d) / len(self.d), 25

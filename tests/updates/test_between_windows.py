@@ -14,7 +14,7 @@ ROLLOUTS = ("2, 40", "26, 40", "    for _ in range(LENGTH):", "    for row in ra
 
 def test_a_nan_is_placed_at_its_very_step():
     spoil = "            env.unwrapped.g = np.nan if (rollout, row) == (11, 5) else 10.0\n            raw ="
-    report = run("one_head", *ROLLOUTS, "            raw =", spoil, raises=ValueError).report
+    report = run("one_head", *ROLLOUTS, "            raw =", spoil, raises=(ValueError, RuntimeError)).report
     assert f"in the observation, at step {11 * 40 + 6}," in finding(report, "non-finite-value").message
 
 

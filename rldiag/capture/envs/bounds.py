@@ -46,12 +46,15 @@ def _range_of(space: gym.Space) -> Range | None:
             ends = np.zeros(space.shape), np.ones(space.shape)
         case _:
             return None
-    low, high = (np.asarray(end, dtype=np.float64) for end in ends)
+    shape, is_uniform = np.shape(ends[0]), all(np.size(end) and np.min(end) == np.max(end) for end in ends)
+    # An image's bounds would otherwise take many times its own memory.
+    low, high = (np.asarray(np.min(end) if is_uniform else end, dtype=np.float64) for end in ends)
     size = np.maximum(*(np.nan_to_num(np.abs(end), posinf=0.1) for end in (low, high)))
     dtype: Any = np.dtype(space.dtype)
     rounding = max(ROUNDING, 2 * float(np.finfo(dtype).eps)) if dtype.kind == "f" else 0
     # A bound of the dtype's own greatest number stands for none.
-    return Range(low, high, rounding * np.minimum(size, np.maximum(1, np.minimum(np.abs(low), np.abs(high))) * 1e3))
+    slack = rounding * np.minimum(size, np.maximum(1, np.minimum(np.abs(low), np.abs(high))) * 1e3)
+    return Range(*(np.broadcast_to(array, shape) for array in (low, high, slack)))
 
 
 class Bounds:

@@ -1,5 +1,6 @@
 """Write down one plain env's first steps at each of its layers, for the checks that need no experiment."""
 
+import math
 from typing import Any
 
 import gymnasium as gym
@@ -13,7 +14,9 @@ from rldiag.evidence.env import Course, FirstActions
 
 ALL_STEPS, LEAST_STEPS = 4096, 1024  # of all followed envs together, and of each
 ACTIONS, ACTIONS_AT_ONCE = 512, 32
-MAX_EPISODE_NUMBERS, MAX_ALIKE = 2**21, 12
+MAX_ALIKE, MIN_ROWS = 12, 16
+# Of one episode's observations: beside a learner, and with none. All those of one length get four times that.
+MAX_NUMBERS, MAX_NUMBERS_ALONE = 2**16, 2**22
 
 
 def steps_to_write(envs: int) -> int:
@@ -38,7 +41,8 @@ class Diary:
         self._actions: list[Array] = []
         self._actions_taken, self._changes_actions = 0, -1
         self._calls: list[Any] = [None] * tapped  # by layer, the last action and result
-        self._longest = self._alike = 0
+        self._longest = self._alike = self._handed_on = 0
+        self._most = MAX_NUMBERS_ALONE if math.isinf(steps) else MAX_NUMBERS
         self._begin(from_its_start=False)
 
     def _bounds_of(self, layer: Any) -> Bounds:
@@ -71,8 +75,11 @@ class Diary:
 
     def _keep(self, depth: int, observation: Any) -> None:
         """A layer below one that repeats actions is seen at the last of its steps."""
-        if self._from_its_start and self._numbers < MAX_EPISODE_NUMBERS:
+        if self._from_its_start and self._numbers < self._most:
             rows, row = self._rows[depth], flat(as_parts(observation), 1)[0]
+            if len(row) * MIN_ROWS > self._most:
+                self._numbers = self._most
+                return
             del rows[self._length + (depth == self._outermost) :]
             rows.append(row)
             self._numbers += len(row)
@@ -120,7 +127,12 @@ class Diary:
             course.layer = described(self._layers[depth if depth < self._core else -1], "step")
             course.was_time_limit = depth < self._core and bool(flags[depth + 1][1])
             widths = [set(map(len, rows)) for rows in self._rows.values()]
-            if self._numbers < MAX_EPISODE_NUMBERS and all(len(some) == 1 for some in widths):
+            self._handed_on = self._handed_on * (self._alike > 1) + self._numbers
+            if (
+                self._numbers < self._most
+                and self._handed_on < 4 * self._most
+                and all(len(some) == 1 for some in widths)
+            ):
                 course.observations = [np.array(rows)[:-1] for rows in self._rows.values()]
         return course
 

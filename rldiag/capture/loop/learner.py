@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from rldiag.capture.envs.track import Track
 from rldiag.capture.locations import running_line
-from rldiag.capture.updates.expectations import CALL_TO_ADD, OF_UPDATES, expect_env, expect_updates
+from rldiag.capture.updates.expectations import (
+    CALL_TO_ADD,
+    OF_UPDATES,
+    expect_env,
+    expect_no_experiments,
+    expect_updates,
+)
 from rldiag.capture.updates.schedule import Schedule
 from rldiag.capture.updates.trail import Trail
 from rldiag.discover.history import History
@@ -55,6 +61,7 @@ class LoopLearner:
         feed.expect("rldiag reads only SB3's replay buffers as they are stored", Transitions, applies=False)
         feed.expect(NO_UPDATE, *OF_UPDATES)
         expect_env(feed)
+        expect_no_experiments(feed)
         feed.expect("no row of a loss was recognised as an observation", LossObservations)
         feed.expect("no call of step only reset an env", ResetRows)
         feed.expect("no whole episode was seen to be learned from, in an env that rldiag can look into", Episode)

@@ -16,7 +16,13 @@ from rldiag.capture.sb3.rollout_tap import RolloutTap
 from rldiag.capture.sb3.training_env import TrainingEnv
 from rldiag.capture.sb3.updates import ModelUpdates
 from rldiag.capture.torch.tracer import unseen
-from rldiag.capture.updates.expectations import OF_UPDATES, expect_env, expect_updates, guarding_update
+from rldiag.capture.updates.expectations import (
+    OF_UPDATES,
+    expect_env,
+    expect_no_experiments,
+    expect_updates,
+    guarding_update,
+)
 from rldiag.capture.updates.tap import Torch, UpdateTap
 from rldiag.evidence.env import OF_STEPS
 from rldiag.evidence.episodes import Cast, Episode, Resumption
@@ -61,6 +67,7 @@ class ModelTap:
 
     def _expect(self, reason: str) -> None:
         feed = self.feed
+        expect_no_experiments(feed)
         feed.expect("this algorithm has no rollout buffer, and so no advantages", Rollout, LogProbs, applies=False)
         feed.expect("this algorithm has no replay buffer", Transitions, applies=False)
         feed.expect(

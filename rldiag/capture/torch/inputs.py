@@ -9,7 +9,8 @@ from rldiag.capture.locations import Site
 from rldiag.evidence.arrays import Array, to_numpy
 from rldiag.evidence.env import Inputs
 
-ROWS, ROWS_AT_ONCE, MAX_ENTRIES, MAX_LAYERS = 128, 64, 4096, 8
+ROWS, ROWS_AT_ONCE, MAX_ENTRIES, MAX_LAYERS = 128, 64, 1024, 8
+MAX_NUMBERS = 2**16  # at once
 OPAQUE = ("embedding", "module", "getitem")  # They take indices, or may normalise inside.
 
 
@@ -30,7 +31,7 @@ class FirstInputs:
         if key not in self._sizes and len(self._sizes) < MAX_LAYERS:
             self._sizes[key], self._lines[key] = [], site.location()
         if key in self._sizes and len(self._sizes[key]) < ROWS:
-            rows = to_numpy(tensor.detach().reshape(-1, key[1])[:ROWS_AT_ONCE])
+            rows = to_numpy(tensor.detach().reshape(-1, key[1])[: max(1, min(ROWS_AT_ONCE, MAX_NUMBERS // key[1]))])
             self._sizes[key] += list(np.abs(rows[:, :MAX_ENTRIES]))
             if is_image:
                 self._brightest[key] = max(self._brightest.get(key, 0), rows.max() if rows.min() >= 0 else np.inf)

@@ -130,7 +130,7 @@ class Tape:
     def _before_layer(self, name: str, inputs: tuple[Node, ...], tensors: list[torch.Tensor], site: Site) -> Pending:
         place = 0 if name in ops.LAYERS else next(at for at, node in enumerate(inputs) if not node.is_static)
         data, tensor = inputs[place], tensors[place]
-        if data.layer is None and not data.signature and _functorch.peek_interpreter_stack() is None:
+        if data.layer is None and not data.is_static and _functorch.peek_interpreter_stack() is None:
             self.first_inputs.add(name, tensor, site)
         is_split = name == "linear" and data.operation == "leaf" and data.width == 1 < tensor.shape[-1]
         if (data.rows is None or is_split) and tensor.numel():

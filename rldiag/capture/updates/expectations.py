@@ -1,6 +1,6 @@
 """Why each kind of evidence on an update, or on the env that it learns from, may not come."""
 
-from rldiag.evidence import env
+from rldiag.evidence import env, experiments
 from rldiag.evidence.feed import Feed, Guard
 from rldiag.evidence.targets import Targets
 from rldiag.evidence.updates import (
@@ -35,6 +35,11 @@ OF_UPDATES = (
 
 def guarding_update(feed: Feed) -> Guard:
     return feed.guarded("following the update", Targets, *OF_UPDATES)
+
+
+def expect_no_experiments(feed: Feed) -> None:
+    kinds = experiments.Succession, experiments.Reseeding, experiments.OtherActions, experiments.Failure
+    feed.expect("that takes rldiag.check_env", *kinds, experiments.Signals, applies=False)
 
 
 def expect_env(feed: Feed) -> None:

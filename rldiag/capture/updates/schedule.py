@@ -23,7 +23,7 @@ EARLY_GROWTH, GROWTH, BRIEF_GROWTH = 1.3, 1.6, 2.0  # of the count of calls, fro
 MIN_GAP = 64
 TAIL = 64  # calls: of a long rollout, a later window takes only the end
 ALWAYS_RECORDED, LEAD = 4096, 256  # calls: at the start of a run that samples, and at least before each window
-MAX_TRACED_WAIT, MAX_RECORDED_WAIT = 1040, 16384  # calls before the first update
+MAX_TRACED_WAIT, MAX_RECORDED_WAIT = 2064, 16384  # calls before the first update; a rollout often has 2,048
 STUDIED, STUDIED_LATER = 96, 8  # calls of a window
 MAX_HUNTS, HUNT_CALLS = 5, 1024
 
@@ -68,7 +68,9 @@ class Schedule:
     @property
     def _patience(self) -> int:
         """An evaluation may take any number of steps, and no update follows it."""
-        return min(max(2 * self._longest, MAX_TRACED_WAIT), MAX_RECORDED_WAIT) if self._longest else MAX_TRACED_WAIT
+        return (
+            min(max(2 * self._longest, MAX_TRACED_WAIT // 2), MAX_RECORDED_WAIT) if self._longest else MAX_TRACED_WAIT
+        )
 
     @property
     def calls_to_spare(self) -> int:

@@ -40,8 +40,8 @@ def examine_endings(courses: Sequence[Course], ledger: Ledger) -> None:
     if len(kept) < MIN_EPISODES:
         reason = f"episodes terminate at step {limit:,}, but their observations were too large to search for a clock"
         return ledger.skip([TIME_LIMIT_TERMINATES], reason)
-    if kept[0].was_time_limit and "truncation-as-termination" in ledger.sightings:
-        return ledger.skip([TIME_LIMIT_TERMINATES], "truncation-as-termination names the wrapper that does this")
+    if any(one.was_time_limit and one.has_learner for one in kept):
+        return ledger.skip([TIME_LIMIT_TERMINATES], "a wrapper does that, which truncation-as-termination is about")
     ledger.examined(TIME_LIMIT_TERMINATES, len(ended))
     # A running normaliser blurs a clock, so the layers below it are asked too.
     kept.sort(key=lambda one: one.env)

@@ -13,7 +13,7 @@ from rldiag.capture.envs.attributes import CONTAINERS
 from rldiag.capture.envs.sub_envs import SubEnvs
 from rldiag.capture.locations import running_line
 from rldiag.evidence.arrays import Parts, as_parts, first_not_finite, identical, is_finite
-from rldiag.evidence.env import FirstActions, OfEnv
+from rldiag.evidence.env import Course, FirstActions, OfEnv
 from rldiag.evidence.episodes import Cast, Episode, Handover
 from rldiag.evidence.experiments import Beginning, EnvFiniteness, Reuse, Signals
 from rldiag.probes.env.bench import Bench
@@ -141,6 +141,9 @@ class Explorer:
         return any(sum(item is observation for item in stack) > 1 for stack in stacks)
 
     def evidence(self) -> Iterator[Any]:
+        for item in self._news:
+            if isinstance(item, Course):
+                item.has_learner = False
         yield from (item for item in self._news if not isinstance(item, FirstActions) or item.first < RANDOM_STEPS)
         yield self._finite
         if self._is_outermost:

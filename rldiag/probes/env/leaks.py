@@ -45,7 +45,7 @@ class Replays:
         self._bench, self._references = bench, references
         self.succession = Succession()
         self.reseeding: Reseeding | None = None  # if chance was met on the way
-        self.unrepeatable = ""
+        self.unrepeatable, self.leaking = "", list[Name]()
         self.sample: tuple[Play, Play] | None = None
 
     def run(self, until: float) -> None:
@@ -97,7 +97,7 @@ class Replays:
         first, second = (
             (reference.after, again.after) if set(names) <= set(survived) else (reference.before, again.before)
         )
-        when = "after" if first is reference.after else "before"
+        self.leaking, when = names, "after" if first is reference.after else "before"
         each = [f"`{name[1]}` is {first.in_words(name)} | {second.in_words(name)}" for name in names[:MAX_NAMED]]
         self._found(reference, again, f"{' and '.join(each)} {when} the reset" if each else "", place)
         return bench.held.update(range(len(bench.holders)))

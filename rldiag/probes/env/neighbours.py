@@ -1,6 +1,6 @@
 """Step a second env between the steps of the first, and see whether the first notices."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import count
 from typing import Any
 
@@ -15,7 +15,8 @@ from rldiag.probes.env.policies import Actor, Plan, mask_in, mask_method
 TRIALS, MAX_STEPS, STUDIED_STEPS = 3, 100, 32
 
 
-def step_beside(bench: Bench, neighbour: Any, seed: int) -> Neighbours:
+def step_beside(bench: Bench, neighbour: Any, seed: int, known: Collection[Name]) -> Neighbours:
+    """The `known` attributes are a finding already."""
     found = Neighbours()
     for trial in range(TRIALS):
         plan, steps = (
@@ -39,6 +40,8 @@ def step_beside(bench: Bench, neighbour: Any, seed: int) -> Neighbours:
 
         together, found.trials = bench.trial(plan, steps, alone, after_each=disturb), found.trials + 1
         names = [name for name in changed if name[0] not in bench.normalisers]
+        if together.parts_at is not None and any(name in known for name in names):
+            return Neighbours(reason="what outlives a reset is shared too; mend that first")
         if together.parts_at is not None and (names or not changed):  # Statistics may be pooled on purpose.
             place = bench.culprit(alone, together)
             shared = ", ".join(f"`{path}`" for _, path in [name for name in names if name[0] == place][:4] or names[:4])

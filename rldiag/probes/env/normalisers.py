@@ -27,7 +27,7 @@ def is_running_statistic(bench: Bench, place: int, names: list[Name], reference:
     if names and all(path.startswith(known) for _, path in names):
         return True
     values, inputs = _trajectories(bench, place, names, again.before, reference)
-    if any(_is_moving_average(rows, inputs) for rows in values.values()):
+    if any(_is_moving_average(rows, inputs) for rows in values.values()) or _is_a_range(values, inputs):
         return True
     counts = [rows[0, 0] / (rows[1, 0] - rows[0, 0]) for rows in values.values() if _is_a_count(rows)]
     if len(counts) == len(names):  # A count that matters by itself is a clock.
@@ -81,6 +81,20 @@ def _is_moving_average(rows: Array, inputs: list[Array]) -> bool:
         ways = (given[1:] - rows[:-1]).ravel()
         weight = moves @ ways / max(ways @ ways, 1e-300)
         if 0 < weight < MAX_WEIGHT and np.abs(moves - weight * ways).max() < 0.02 * np.abs(moves).max():
+            return True
+    return False
+
+
+def _is_a_range(values: dict[Name, Array], inputs: list[Array]) -> bool:
+    """Whether they are the least and the greatest of an input so far, or the greatest size of each entry."""
+    for given in inputs:
+        alike = [rows for rows in values.values() if rows.shape == given.shape]
+        floors = any(np.array_equal(rows[1:], np.minimum(rows[:-1], given[1:])) for rows in alike)
+        ceilings = [
+            any(np.array_equal(rows[1:], np.maximum(rows[:-1], form[1:])) for rows in alike)
+            for form in (given, np.abs(given))
+        ]
+        if (floors and ceilings[0]) or (ceilings[1] and given.shape[1] > 1):
             return True
     return False
 

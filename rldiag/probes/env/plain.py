@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rldiag.capture.envs import generators
+from rldiag.capture.envs.attributes import Name
 from rldiag.capture.envs.layers import layers_of, own
 from rldiag.capture.locations import line_raising
 from rldiag.evidence.experiments import Experiment, Failure, Neighbours, OtherActions, Reseeding
@@ -99,17 +100,17 @@ class Probe:
         self._harvest.is_sound = not (bench.held or reseeding.pair)
         if not self.only_replays:
             self._add(ActionTrials(bench, self.seed, ACTED, explorer.reward_is_constant).run())
-            self._add(self._beside_a_neighbour(), self.budget.reason)
+            self._add(self._beside_a_neighbour(replays.leaking if self.is_outermost else []), self.budget.reason)
         if replays.sample is not None and not any(getattr(item, "pair", None) for item in evidence):
             evidence.append(pair_of(leaks.TITLE, ("at first", replays.sample[0]), ("later on", replays.sample[1])))
 
-    def _beside_a_neighbour(self) -> Neighbours:
+    def _beside_a_neighbour(self, known: list[Name]) -> Neighbours:
         if isinstance(self.neighbour, Neighbours):
             return self.neighbour
         try:
             other = self.neighbour()
             with monitors_hushed(layers_of(other)), statistics_kept(layers_of(other)):
-                return neighbours.step_beside(self._bench, other, self.seed)
+                return neighbours.step_beside(self._bench, other, self.seed, known)
         except (OutOfBudget, EnvRaised):
             raise
         except Exception as error:  # It may need a port or a licence that the first one holds.

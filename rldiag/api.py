@@ -29,6 +29,7 @@ from rldiag.verdicts import Verdicts
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
+    from rldiag.comparison import Comparison
     from rldiag.eval_report import EvalReport
     from rldiag.views.stepper import Stepper
 
@@ -59,12 +60,12 @@ def watch(
     return watched(Recording(budget_mb))
 
 
-def check(subject: Any) -> Report:
+def check(subject: Any, *more: str | os.PathLike[str]) -> Report:
     """Report on a recording, on an SB3 model, on an env, or on logs: a path, or what `load` returned.
 
-    A model is run for a moment on its own env, with no update.
+    A model is run for a moment on its own env, with no update. Several paths are read as the folders of one run.
     """
-    evidence = _evidence_of(subject)
+    evidence = read_logs(subject, *more) if more else _evidence_of(subject)
     if isinstance(evidence, Recording):
         return Report(Verdicts.of(evidence), evidence)
     from rldiag.logs.formats import LOOKED_FOR
@@ -75,7 +76,7 @@ def check(subject: Any) -> Report:
     engine.remarks += evidence.notes
     engine.expect(f"no log was found; rldiag looked for {LOOKED_FOR}", Run)
     if len(evidence.files):
-        engine.add(evidence)
+        engine.add(replace(evidence, _results={}))
     return Report(engine.outcome(), evidence)
 
 
@@ -121,9 +122,31 @@ def check_eval(
     return EvalReport(*eval_gap.measure(model, eval_env, train_env, evaluate, **options))
 
 
-def load(path: str | os.PathLike[str]) -> Run:
-    """Read a log file, a run folder or a folder of runs into DataFrames: `scalars`, `episodes`, `evaluations`."""
-    run = read_logs(path)
+def compare(a: Any, b: Any) -> "Comparison":
+    """What differs between two recordings, or two log folders, and the first step at which they part.
+
+    Each is a recording, what `load` returned, a report of either, or a path.
+    """
+    from rldiag.comparison import Comparison
+
+    for name, subject in {"a": a, "b": b}.items():
+        if not isinstance(subject, Recording | Run | Report | str | os.PathLike | list | tuple):
+            raise TypeError(f"{name} must be a recording from rldiag.watch, or logs, but it is {_kind(subject)}.")
+    reports = [check(Path(subject) if isinstance(subject, str) else subject) for subject in (a, b)]
+    if type(reports[0]._evidence) is not type(reports[1]._evidence):
+        raise ValueError("One is a recording and the other is logs; compare two of a kind.")
+    for subject, report in zip((a, b), reports, strict=True):
+        if isinstance(report._evidence, Run) and report._evidence.files.empty:
+            raise ValueError(f"{subject} holds no log that rldiag reads.")
+    return Comparison(*reports)
+
+
+def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Run:
+    """Read a log file, a run folder or a folder of runs into DataFrames: `scalars`, `episodes`, `evaluations`.
+
+    Several paths are read as the folders of one run.
+    """
+    run = read_logs(path, *more)
     if len(run.damage):
         first = run.damage.iloc[0]
         where = f"{first.file}, {first.place}: {first.problem}"
@@ -131,12 +154,14 @@ def load(path: str | os.PathLike[str]) -> Run:
     return run
 
 
-def read_logs(path: str | os.PathLike[str]) -> Run:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a file or folder's path, but it is {_kind(path)}.")
+def read_logs(*given: Any) -> Run:
+    paths = [path for one in given for path in (one if isinstance(one, list | tuple) and one else [one])]
+    for path in paths:
+        if not isinstance(path, str | os.PathLike):
+            raise TypeError(f"path must be a file or folder's path, but it is {_kind(path)}.")
     from rldiag.logs import folder
 
-    return replace(folder.load(Path(path).expanduser()), _name=Path(path).expanduser().resolve().name)
+    return folder.load([Path(path).expanduser() for path in paths])
 
 
 def check_rollout(
@@ -174,11 +199,16 @@ def check_rollout(
 
 
 def step_through(subject: Any) -> "Stepper":
-    """A widget that shows, row by row, what the env did beside what was stored."""
+    """A widget that shows, row by row, what the env did beside what was stored; or a comparison's two runs."""
+    from rldiag.comparison import Comparison
     from rldiag.views.sheets import binders_of
     from rldiag.views.stepper import Stepper
 
-    if not (binders := binders_of(_evidence_of(subject))):
+    if isinstance(subject, Comparison) and not subject._binders():
+        raise ValueError(
+            "Only two recordings with traces can be stepped through; for logs, call the comparison's plot."
+        )
+    if not (binders := subject._binders() if isinstance(subject, Comparison) else binders_of(_evidence_of(subject))):
         raise ValueError(
             "subject holds no rollout, replay rows, logged value or recurrent prediction to step through; "
             "rldiag.check says why."
@@ -229,7 +259,11 @@ def plot_steps(subject: Any) -> "Figure":
     from rldiag.views import plots
 
     evidence = _evidence_of(subject)
-    evaluations = evidence.evaluations if isinstance(evidence, Recording) else evaluation_curves.traced(evidence)[0]
+    evaluations = (
+        evidence.evaluations
+        if isinstance(evidence, Recording)
+        else evaluation_curves.traced(replace(evidence, _results={}))[0]
+    )
     if not evaluations:
         raise ValueError("subject holds no evaluation that can be set against a log; rldiag.check says why.")
     return plots.evaluation_timeline(evaluations)
@@ -243,6 +277,8 @@ def _evidence_of(subject: Any) -> Recording | Run:
     if isinstance(subject, str | os.PathLike) and not _is_env_id(subject):
         path = Path(subject).expanduser()
         return Recording.open(path) if archive.is_archive(path) else read_logs(path)
+    if isinstance(subject, list | tuple) and subject and isinstance(subject[0], str | os.PathLike):
+        return read_logs(subject)
     from rldiag.probes.env import subjects
 
     if isinstance(subject, str) or subjects.is_env(subject) or subjects.is_factory(subject):

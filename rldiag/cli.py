@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -14,6 +15,9 @@ from rldiag.checks.catalog import faults
 from rldiag.recording import Recording
 from rldiag.report import Report
 from rldiag.views import explanations
+
+if TYPE_CHECKING:
+    from rldiag.comparison import Comparison
 
 FOUND, BAD_INPUT, NOTHING_EXAMINED = 1, 2, 3
 FILE = click.Path(dir_okay=False, path_type=Path)
@@ -78,14 +82,27 @@ def explain(code: str | None) -> None:
 
 
 @main.command()
-@click.argument("path", type=click.Path(path_type=Path))
+@click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="PATH...")
 @json_option
 @html_option
-def check(path: Path, json_file: Path | None, html_file: Path | None) -> None:
-    """Check a log folder, a folder of runs, one log file, or a saved recording."""
+def check(paths: tuple[Path, ...], json_file: Path | None, html_file: Path | None) -> None:
+    """Check a log folder, a folder of runs, one log file, or a saved recording. Several paths are one run."""
     with plain_errors():
-        report = api.check(path)
+        report = api.check(*paths)
     sys.exit(deliver(report, json_file, html_file))
+
+
+@main.command()
+@click.argument("a", type=click.Path(path_type=Path))
+@click.argument("b", type=click.Path(path_type=Path))
+@json_option
+@html_option
+def compare(a: Path, b: Path, json_file: Path | None, html_file: Path | None) -> None:
+    """Say what differs between two saved recordings, or two log folders. Status 0 if nothing does, else 1."""
+    with plain_errors():
+        comparison = api.compare(a, b)
+    show(comparison, json_file, html_file)
+    sys.exit(0 if comparison.same else FOUND)
 
 
 @main.command()
@@ -148,8 +165,7 @@ def run(
     sys.exit(failure or status)
 
 
-def deliver(report: Report, json_file: Path | None, html_file: Path | None) -> int:
-    """Print and write a report, and return its exit status."""
+def show(report: "Report | Comparison", json_file: Path | None, html_file: Path | None) -> None:
     encoding = sys.stdout.encoding or "utf-8"
     click.echo(report.to_text().encode(encoding, "backslashreplace").decode(encoding))
     with plain_errors():
@@ -157,6 +173,11 @@ def deliver(report: Report, json_file: Path | None, html_file: Path | None) -> i
             json_file.write_text(report.to_json(), encoding="utf-8")
         if html_file:
             html_file.write_text(report.to_page(), encoding="utf-8")
+
+
+def deliver(report: Report, json_file: Path | None, html_file: Path | None) -> int:
+    """Print and write a report, and return its exit status."""
+    show(report, json_file, html_file)
     if report.crashed:
         return NOTHING_EXAMINED
     return FOUND if report.codes else 0 if report.ok else NOTHING_EXAMINED

@@ -15,6 +15,7 @@ from rldiag.evidence.arrays import size_in_bytes
 from rldiag.evidence.logged import EvaluationLog, LoggedEvaluation, LoggedValue
 from rldiag.evidence.rollout import Rollout
 from rldiag.evidence.saved import KEEP_FIRST
+from rldiag.evidence.trace import Trace
 from rldiag.evidence.transitions import Transitions
 from rldiag.findings import Outcome
 
@@ -64,7 +65,7 @@ class Recording:
         return part
 
     def keep(self, learner: Learner, place: int, piece: Any, exhibit: bool) -> None:
-        """Half of the budget is held back for exhibits: the first evidence of each finding."""
+        """Half of the budget is held back: for the first evidence of each finding, and for traces, which come last."""
         kind = type(piece)
         first = KEEP_FIRST.get(kind, 0)
         if kind is LoggedValue and not piece.users:
@@ -74,7 +75,7 @@ class Recording:
         learner.counts[kind] += 1
         for version in (piece, replace(piece, buffer=None)) if kind is Rollout else (piece,):
             size = size_in_bytes(version) + OVERHEAD_BYTES
-            if self._spent + size <= self.budget_bytes / (1 if exhibit else 2):
+            if self._spent + size <= self.budget_bytes * (1 if exhibit else 0.75 if kind is Trace else 0.5):
                 learner.pieces[place], self._spent = version, self._spent + size
                 return
 

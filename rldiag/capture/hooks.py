@@ -109,7 +109,10 @@ class Hooks:
     def _place(self, cls: type, name: str, around: Around, when: When) -> None:
         with _placing:
             inner = vars(cls).get(name)
-            if isinstance(inner, FunctionType | _Hook) and (cls, name, around) not in self._placed:
+            if (
+                isinstance(inner, FunctionType | classmethod | staticmethod | _Hook)
+                and (cls, name, around) not in self._placed
+            ):
                 setattr(cls, name, _Hook(self, inner, around, when))
                 self._placed.add((cls, name, around))
 

@@ -1,4 +1,4 @@
-"""The user's own file and line nearest to something, as "train.py:212". It is never used to reach a verdict."""
+"""The user's own file and line nearest to something, as "train.py:212", and what the source there says."""
 
 import ast
 import inspect
@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 # These may be installed from a checkout, outside any site-packages.
 LIBRARIES = {"rldiag", "stable_baselines3", "sb3_contrib", "gymnasium", "torch"}
+_DEFINES = re.compile(r"\s*(import|from|class|def|#)\b")
 
 
 @lru_cache(maxsize=4096)
@@ -39,7 +40,7 @@ def is_users_frame(frame: FrameType) -> bool:
     return _is_users(frame.f_code.co_filename, str(frame.f_globals.get("__name__")))
 
 
-def _user_frames() -> Iterator[FrameType]:
+def user_frames() -> Iterator[FrameType]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         if is_users_frame(frame):
@@ -87,7 +88,7 @@ def _kind_of(file: str, module: str) -> str:
 
 
 def running_line() -> str | None:
-    return next((_text(frame.f_code.co_filename, frame.f_lineno) for frame in _user_frames()), None)
+    return next((_text(frame.f_code.co_filename, frame.f_lineno) for frame in user_frames()), None)
 
 
 def line_raising(error: BaseException) -> str | None:
@@ -107,30 +108,60 @@ def line_defining(owner: Any, *methods: str) -> str | None:
 
 def line_filling(path: str) -> str | None:
     """The statement, in the files now running, that puts numbers into a variable such as `agent.notes['r']`."""
-    files = dict.fromkeys(frame.f_code.co_filename for frame in _user_frames())
+    files = dict.fromkeys(frame.f_code.co_filename for frame in user_frames())
     for name in reversed(re.findall(r"[A-Za-z_]\w*", path)):
         writes = [
-            (rank, file, line) for file in files for written, rank, line in _writes(_source(file)) if written == name
+            (rank, file, line) for file in files for written, rank, line in _writes(source_of(file)) if written == name
         ]
         if writes:
             return _text(*max(writes, key=lambda write: write[0])[1:])
     return None
 
 
+def line_naming(*words: str) -> str | None:
+    """The last line that has run, or else the first, that holds all these words and isn't an import or a definition."""
+    for frame in user_frames():
+        lines = enumerate(linecache.getlines(file := frame.f_code.co_filename), start=1)
+        found = [n for n, line in lines if all(word in line for word in words) and not _DEFINES.match(line)]
+        if found:
+            return _text(file, max((n for n in found if n <= frame.f_lineno), default=found[0]))
+    return None
+
+
+def is_in_counted_loop() -> bool:
+    """Whether the user's running line is in a `for` that nothing leaves early."""
+    for frame in user_frames():
+        return frame.f_lineno in _counted_lines(source_of(frame.f_code.co_filename))
+    return False
+
+
+@lru_cache(maxsize=16)
+def _counted_lines(source: str) -> set[int]:
+    lines: set[int] = set()
+    with suppress(SyntaxError):
+        for loop in (node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.For | ast.While)):
+            own = set(range(loop.lineno, (loop.end_lineno or 0) + 1))
+            is_left = isinstance(loop, ast.While) or any(isinstance(n, ast.Break | ast.Return) for n in ast.walk(loop))
+            lines = lines - own if is_left else lines | own  # Outer loops come first.
+    return lines
+
+
 def line_spoiling(is_spoiled: Callable[[Any], bool]) -> tuple[str, str] | None:
     """Of the variables of the running function that hold such a value, the one that was assigned first, and where."""
-    for frame in _user_frames():
+    for frame in user_frames():
         names, file = {name for name, value in frame.f_locals.items() if is_spoiled(value)}, frame.f_code.co_filename
         lines = range(frame.f_code.co_firstlineno, frame.f_lineno + 1)
         latest = {
-            name: line for name, _, line in sorted(_writes(_source(file)), key=lambda write: write[2]) if line in lines
+            name: line
+            for name, _, line in sorted(_writes(source_of(file)), key=lambda write: write[2])
+            if line in lines
         }
         if assigned := names & latest.keys():
             return (name := min(assigned, key=latest.__getitem__)), _text(file, latest[name])
     return None
 
 
-def _source(file: str) -> str:
+def source_of(file: str) -> str:
     return "".join(linecache.getlines(file))
 
 

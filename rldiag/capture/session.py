@@ -13,6 +13,7 @@ from rldiag.capture.envs.track import Track
 from rldiag.capture.imports import when_imported
 from rldiag.capture.locations import running_line
 from rldiag.capture.loop.tap import LoopTap
+from rldiag.capture.scores.writers import Writers
 from rldiag.capture.updates.expectations import OF_UPDATES
 from rldiag.evidence.env import OF_STEPS
 from rldiag.evidence.episodes import Cast, Episode, FinalObservation
@@ -64,6 +65,7 @@ class Session:
         self.recorder = EnvRecorder(self)
         self._undo.callback(self._safely, self.recorder.close)
         self._loop = LoopTap(self._new_feed, self.recorder) if self._model is None else None
+        self._undo.callback(Writers(partial(self._safely, self._logged), self._thread).close)
         self._undo.callback(when_imported("torch", partial(self._safely, self._attach_to_torch)))
         self._undo.callback(when_imported("stable_baselines3", partial(self._safely, self._attach_to_sb3)))
         return self
@@ -75,7 +77,7 @@ class Session:
             if self.models is not None:
                 self._safely(self.models.close, finished)
             if self._loop is not None:
-                self._safely(self._loop.close, finished)
+                self._safely(self._loop.close, finished, self._has_models)
                 if self._is_guest and self._steps_with_no_env and not self.updates:
                     self._loop.feed.idle = False
                     self._loop.feed.expect(NO_ENV_IN_THREAD, Rollout, Targets)
@@ -139,6 +141,18 @@ class Session:
     def _has_models(self) -> bool:
         return self.models is not None and self.models.latest is not None
 
+    def played(self, track: Track, env: Any, result: Any) -> None:
+        if self.models is not None:
+            self.models.played(track, env, result)
+        if (loop := self._own_loop) is not None:
+            loop.played(track, env, result)
+
+    def _logged(self, tag: str, value: float, step: int) -> None:
+        if self.models is not None:
+            self.models.logged(tag, value, step)
+        if (loop := self._own_loop) is not None:
+            loop.course.scores.logged(tag, value, step)
+
     def stepped(self, track: Track, step: Step, infos: Any) -> None:
         if self.models is not None:
             self.models.stepped(track, step, infos)
@@ -155,7 +169,7 @@ class Session:
 
     def was_reset(self, track: Track, mask: Any) -> None:
         if self.models is not None:
-            self.models.was_reset(track)
+            self.models.was_reset(track, mask)
         if (loop := self._own_loop) is not None:
             loop.was_reset(track, mask)
         track.news.clear()
@@ -203,7 +217,13 @@ class Session:
             self._safely(self.recorder.lull.end)
             self._torch.made_at[optimiser] = running_line()
             if self._loop is not None:
-                self._safely(self._loop.optimiser_made, optimiser.param_groups[0]["params"])
+                self._safely(self._loop.optimiser_made, optimiser)
+
+    def optimiser_loaded(self, optimiser: Any) -> None:
+        if self.models is not None:
+            self.models.optimiser_loaded()
+        if (loop := self._own_loop) is not None:
+            self._safely(loop.course.rates.loaded, optimiser, loop.course.scores.at)
 
     def pairing(self) -> None:
         self._tell("trace_a_copy")

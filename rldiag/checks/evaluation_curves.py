@@ -1,92 +1,172 @@
 """Find each saved evaluation on the curves: at which step, if at all."""
 
-from itertools import takewhile
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
 
 from rldiag.evidence.arrays import Array
 from rldiag.evidence.logged import Fate, LoggedEvaluation
-from rldiag.evidence.run import Run
+from rldiag.evidence.run import Curve, Folder, Run
+
+# Evaluations that lie equally near to more runs than this are set only against those that share a rare score.
+MAX_CANDIDATES = 8
+
+
+@dataclass
+class Means:
+    """One file's evaluations. Each array is (evaluations,)."""
+
+    run: str
+    numbers: Array
+    steps: Array
+    values: Array
+    sizes: Array  # the mean size of the returns, which rounding is relative to
+
+
+@dataclass
+class Match:
+    """Evaluations, and the curve that they were written to."""
+
+    means: Means
+    account: list[LoggedEvaluation]
+    run: str  # the curve's
+    curve: Curve | None  # None if they were written to none
 
 
 def traced(run: Run) -> tuple[list[LoggedEvaluation], str]:
     """The evaluations whose fate the files show, and why there would be none."""
-    if run.evaluations.empty:
+    if not run._saved_evaluations:
         return [], "there is no evaluations.npz to say when each evaluation ran"
     found: list[LoggedEvaluation] = []
-    curves = dict(list(run.scalars.groupby("run", sort=False)))
-    evaluated = {run._folders[name] for name in run.evaluations.run.unique()}
-    for name, rows in run.evaluations.groupby("run", sort=False):
-        folder = run._folders[name]
-        means = rows.groupby("evaluation").agg(step=("step", "first"), mean=("reward", "mean"), size=("reward", _size))
-        shared = {other: _shared_depth(folder, run._folders[other]) for other in curves}
-        # In a folder of runs, only the nearest curves can be these evaluations', and none with their own.
-        nearest = [other for other in curves if shared[other] == max(shared.values())]
-        owners = {
-            other: max(
-                (parent for parent in evaluated if run._folders[other][: len(parent)] == parent),
-                key=len,
-                default=folder,
-            )
-            for other in nearest
-        }
+    damaged = set(run.damage.file)
+    for match in run._derived(matches):
+        first = min(np.nanmin(curve.steps, initial=np.inf) for curve in run._curves[match.run].values())
+        found += _judged(match.account, first, not damaged.isdisjoint(run._sources[match.run]))
+    if run._curves:
+        return found, "no curve here holds the results of these evaluations"
+    return found, "there are evaluations, but no curves (event or progress files) to compare them with"
+
+
+def matches(run: Run) -> list[Match]:
+    found, nearest = [], _Nearest(run)
+    for means in _means(run):
+        folder = run._folders[means.run]
         options = [
-            (other, option)
-            for other in nearest
-            if owners[other] == folder
-            for option in _options(str(name), means, curves[other], beside=run._folders[other] == folder)
+            option
+            for other in nearest.to(folder, means)
+            for option in _options(means, other, run._curves[other], beside=run._folders[other] == folder)
         ]
         if options:
-            other, best = max(
-                options, key=lambda option: (_on_time(option[1]), sum(e.fate == "written" for e in option[1]))
-            )
-            damaged = run.damage.file.isin(run._sources[other]).any()
-            found += _judged(best, curves[other].step.min(), damaged)
-    reason = (
-        "no curve here holds the results of these evaluations"
-        if curves
-        else "there are evaluations, but no curves (event or progress files) to compare them with"
-    )
-    return found, reason
+            found.append(max(options, key=lambda option: (_on_time(option.account), len(_written(option.account)))))
+    return found
 
 
-def _shared_depth(folder: tuple[str, ...], other: tuple[str, ...]) -> int:
-    return len(list(takewhile(lambda pair: pair[0] == pair[1], zip(folder, other, strict=False))))
+def _means(run: Run) -> Iterator[Means]:
+    rows = run.evaluations[run.evaluations.run.isin(list(run._saved_evaluations))]
+    by_evaluation = rows.assign(size=rows.reward.abs()).groupby(["run", "evaluation"], sort=False)
+    table = by_evaluation.agg(step=("step", "first"), mean=("reward", "mean"), size=("size", "mean")).reset_index()
+    columns = [table[name].to_numpy() for name in ("evaluation", "step", "mean", "size")]
+    for name, places in table.groupby("run", sort=False).indices.items():
+        yield Means(str(name), *(column[places] for column in columns))
 
 
-def _size(rewards: pd.Series) -> float:
-    return rewards.abs().mean()
+class _Nearest:
+    """In a folder of runs, only the nearest curves can be some evaluations', and none that have their own."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, evaluated = run, {run._folders[name] for name in run._saved_evaluations}
+        self._under: set[Folder] = set()
+        self._free: dict[tuple[Folder, Folder | None], list[str]] = defaultdict(list)  # by a folder above, and owner
+        self._by_value: dict[float, dict[str, None]] = defaultdict(dict)
+        for name in run._curves:
+            above = _upwards(run._folders[name])
+            owner = next((folder for folder in above if folder in evaluated), None)
+            self._under.update(above)
+            for folder in above:
+                self._free[folder, owner].append(name)
+
+    def to(self, folder: Folder, means: Means) -> list[str]:
+        shared = next((above for above in _upwards(folder) if above in self._under), ())
+        names = [self._free.get((shared, owner), []) for owner in (folder, None)]
+        if sum(map(len, names)) <= MAX_CANDIDATES:
+            return [*names[0], *names[1]]
+        # Many runs' curves in one tree, and their evaluations in another: the rarest score picks them out.
+        holders = filter(None, (self._holding(float(value)) for value in means.values.astype(np.float32)))
+        rarest = min(holders, key=len, default={})
+        return list(rarest) if len(rarest) <= MAX_CANDIDATES else []
+
+    def _holding(self, value: float) -> dict[str, None]:
+        if not self._by_value:
+            wanted = np.concatenate([means.values for means in _means(self._run)]).astype(np.float32)
+            scalars = self._run.scalars
+            with np.errstate(over="ignore"):
+                narrow = scalars.value.to_numpy().astype(np.float32)
+            alike = np.isin(narrow, wanted)
+            self._by_value[np.inf] = {}
+            for name, held in zip(scalars.run[alike], narrow[alike].tolist(), strict=True):
+                self._by_value[held][name] = None
+        return self._by_value.get(value, {})
+
+
+def _upwards(folder: Folder) -> list[Folder]:
+    return [folder[:depth] for depth in range(len(folder), -1, -1)]
 
 
 def _on_time(evaluations: list[LoggedEvaluation]) -> int:
     return sum(evaluation.written_step == evaluation.step for evaluation in evaluations)
 
 
-def _options(run: str, means: pd.DataFrame, scalars: pd.DataFrame, beside: bool) -> list[list[LoggedEvaluation]]:
-    """One account for each curve that these evaluations could have been written to."""
-    alike = scalars.tag[scalars.value.astype(np.float32).isin(means["mean"].astype(np.float32))].unique()
+def _written(evaluations: list[LoggedEvaluation]) -> list[LoggedEvaluation]:
+    return [evaluation for evaluation in evaluations if evaluation.fate == "written"]
+
+
+def _options(means: Means, run: str, curves: dict[str, Curve], beside: bool) -> list[Match]:
+    """One for each curve that these evaluations could have been written to."""
+    with np.errstate(over="ignore"):
+        narrow = means.values.astype(np.float32)
+        alike = [curve for curve in curves.values() if np.isin(curve.values.astype(np.float32), narrow).any()]
+    dumps = np.unique(np.concatenate([curve.steps for curve in curves.values()]))
     options = []
-    for tag, curve in scalars[scalars.tag.isin(alike)].groupby("tag", sort=False):
+    for curve in alike:
         points = _points(means, curve)
-        written = means["mean"][points >= 0]
-        account = _account(run, str(tag), means, [curve.step.iloc[at] if at >= 0 else None for at in points])
-        in_range = curve.step.fillna(means.step.min()).between(means.step.min(), means.step.max()).sum()
-        # Varied values show that a curve is the evaluations'. One value does if every point is an evaluation's.
-        is_theirs = written.nunique() > 1 or _on_time(account) == in_range > 0 or len(written) == len(curve) > 1
-        if 2 * len(written) >= max(1, in_range) and is_theirs:
-            options.append(account)
-    # A logger wrote here, up to these steps, and has neither their values nor a curve of its own at their steps.
-    at_their_steps = scalars.groupby("tag").step.agg(lambda steps: steps.isin(means.step).all()).any()
-    if beside and not (len(alike) or at_their_steps) and means.step.max() <= 2 * scalars.step.fillna(0).max():
-        options.append(_account(run, "the mean reward", means, [None] * len(means)))
+        account = _account(means, curve.tag, [curve.steps[at] if at >= 0 else None for at in points])
+        if _is_theirs(means, curve, points, dumps):
+            options.append(Match(means, account, run, curve))
+    # A logger wrote here, up to these steps, and has neither their values nor an evaluation curve of its own.
+    has_its_own = any(np.isin(curve.steps, means.steps).all() or "eval" in tag.lower() for tag, curve in curves.items())
+    if beside and not (alike or has_its_own) and means.steps.max() <= 2 * np.nanmax(dumps, initial=0):
+        options.append(Match(means, _account(means, "the mean reward", [None] * len(means.steps)), run, None))
     return options
 
 
-def _points(means: pd.DataFrame, curve: pd.DataFrame) -> Array:
+def _is_theirs(means: Means, curve: Curve, points: Array, dumps: Array) -> bool:
+    """Scores repeat between runs, above all at a cap. So a curve is accused only if nothing on it is another's."""
+    held = points >= 0
+    used, ran, varied = points[held], means.steps[held], len(np.unique(means.values[held])) > 1
+    if not len(used) or (np.diff(used) < 0).any():
+        return False
+    written = curve.steps[used]
+    in_range = np.flatnonzero(~((curve.steps < means.steps.min()) | (curve.steps > means.steps.max())))
+    if held.all() and (written == ran).all():
+        return 2 * len(used) >= len(in_range) and (varied or len(used) == len(in_range))
+    if not np.isin(in_range, used).all():
+        return False
+    if ((written == ran) | np.isnan(written)).all():
+        return bool(varied or len(used) > 1 or len(curve.steps) == 1)
+    # A late dump is the first that followed the evaluation. Another axis takes more to prove.
+    following = dumps[np.minimum(np.searchsorted(dumps, ran, side="right"), len(dumps) - 1)]
+    is_late = ((written == ran) | (written == following)).all() and len(used) > 1
+    is_whole = len(used) == len(curve.steps)
+    return bool((is_late and (varied or is_whole)) or (varied and (is_whole or len(np.unique(means.values[held])) > 2)))
+
+
+def _points(means: Means, curve: Curve) -> Array:
     """(evaluations,) the row of the curve that holds each, or -1."""
-    steps, values, size = means.step.to_numpy(), means["mean"].to_numpy(), means["size"].to_numpy()
-    logged = list(enumerate(zip(curve.step.astype(float), curve.value, strict=True)))
+    steps, values, size = means.steps, means.values, means.sizes
+    logged = list(enumerate(zip(curve.steps.tolist(), curve.values.tolist(), strict=True)))
     points, used = np.full(len(steps), -1), set()
     # A dump writes the newest evaluation, so equal scores are told apart by which came last before it.
     for way in ("on time", "late", "elsewhere"):
@@ -104,23 +184,22 @@ def _points(means: pd.DataFrame, curve: pd.DataFrame) -> Array:
     return points
 
 
-def _account(run: str, key: str, means: pd.DataFrame, written: list) -> list[LoggedEvaluation]:
+def _account(means: Means, key: str, written: list) -> list[LoggedEvaluation]:
     last = max((place for place, step in enumerate(written) if step is not None), default=-1)
     account = []
-    for place, (row, step) in enumerate(zip(means.itertuples(), written, strict=True)):
+    for place, step in enumerate(written):
         fate: Fate = "written" if step is not None else "overwritten" if place < last else "never written"
-        account.append(
-            LoggedEvaluation(row.Index, key, row.mean, row.step, fate, None if pd.isna(step) else int(step), run)
-        )
+        number, value, ran = int(means.numbers[place]), float(means.values[place]), int(means.steps[place])
+        account.append(LoggedEvaluation(number, key, value, ran, fate, None if pd.isna(step) else int(step), means.run))
     return account
 
 
-def _judged(account: list[LoggedEvaluation], first_step: int, damaged: bool) -> list[LoggedEvaluation]:
+def _judged(account: list[LoggedEvaluation], first_step: float, damaged: bool) -> list[LoggedEvaluation]:
     """Leave out the evaluations that the file lost, and not the logger."""
     if any(evaluation.written_step not in (None, evaluation.step) for evaluation in account):
         return account
     if damaged:
-        return [evaluation for evaluation in account if evaluation.fate == "written"]
+        return _written(account)
     # A resumed run replaces progress.csv, which then starts after the first evaluations.
-    covered = [evaluation for evaluation in account if pd.isna(first_step) or evaluation.step >= first_step]
-    return covered if covered and all(evaluation.fate == "written" for evaluation in covered) else account
+    covered = [evaluation for evaluation in account if np.isinf(first_step) or evaluation.step >= first_step]
+    return covered if covered and len(_written(covered)) == len(covered) else account

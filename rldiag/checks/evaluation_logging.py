@@ -49,12 +49,12 @@ def examine(evaluations: Sequence[LoggedEvaluation], ledger: Ledger) -> None:
     ledger.seen.setdefault("evaluations", len(evaluations))
     ledger.skip([EVAL_STEP_DRIFT], "no evaluation was written with a step")
     if moved:
-        ledger.found(EVAL_STEP_DRIFT, _moved(moved))
+        ledger.found(EVAL_STEP_DRIFT, moved_sighting(moved))
     if lost:
         ledger.found(EVAL_NOT_LOGGED, _lost(lost))
 
 
-def _moved(moved: list[LoggedEvaluation]) -> Sighting:
+def moved_sighting(moved: list[LoggedEvaluation]) -> Sighting:
     evidence = _table(moved)
     evidence["drift"] = drift = evidence.written_step - evidence.step
     first = moved[0]

@@ -1,10 +1,17 @@
 """What a set of log files holds."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
 
+import numpy as np
 import pandas as pd
 
+from rldiag.evidence.arrays import Array
+
+Folder = tuple[str, ...]  # under the path that was loaded
+Result = TypeVar("Result")
 # The tags of single episodes, which rldiag writes and reads back.
 EPISODE_PREFIX = "episode/"
 EPISODES = {"run": "str", "episode": int, "step": "Int64", "reward": float, "length": "Int64"}
@@ -12,6 +19,24 @@ EVALUATIONS = {"run": "str", "evaluation": int, "step": int, "episode": int, "re
 FILES = {"file": "str", "format": "str", "records": int}
 DAMAGE = {"file": "str", "place": "str", "problem": "str"}
 RESTARTS = {"file": "str", "tag": "str", "from_step": int, "to_step": int, "overlaps": "str"}
+
+
+@dataclass
+class Curve:
+    """One tag of one run, in the order written."""
+
+    tag: str
+    steps: Array  # (points,) floats, NaN where there is none
+    values: Array  # (points,)
+
+
+@dataclass
+class BestModel:
+    """The file in which an evaluation callback keeps its best model."""
+
+    file: str
+    folder: Folder
+    step: int | None  # at which it was saved, if it says
 
 
 @dataclass(eq=False)
@@ -27,8 +52,27 @@ class Run:
     notes: list[str]  # what the files can't give, and how to log it
     _name: str = ""  # of the path that was loaded
     # For each run's name, its folder under the path that was loaded, and the files that it came from.
-    _folders: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    _folders: dict[str, Folder] = field(default_factory=dict)
     _sources: dict[str, list[str]] = field(default_factory=dict)
+    _resumed_at: dict[str, list[int]] = field(default_factory=dict)  # by run, the first step of each later file
+    _exports: set[str] = field(default_factory=set)  # the runs of which only chosen charts are here
+    _saved_evaluations: dict[str, str] = field(default_factory=dict)  # by run, its evaluations.npz
+    _shared_files: list[str] = field(default_factory=list)  # that several writers wrote over each other in
+    _best_models: list[BestModel] = field(default_factory=list)
+    _settings: list[dict[str, str]] = field(default_factory=list)  # those that the logs themselves hold
+    _settings_files: dict[str, Path] = field(default_factory=dict)  # read only to compare two runs
+    _results: dict[Any, Any] = field(default_factory=dict)
+
+    def _derived(self, work: Callable[["Run"], Result]) -> Result:
+        """Work that several checks share. Each report begins with none, since the user may have changed a table."""
+        if work not in self._results:
+            self._results[work] = work(self)
+        return self._results[work]
+
+    @property
+    def _curves(self) -> dict[str, dict[str, Curve]]:
+        """By run and tag."""
+        return self._derived(_curves_of)
 
     def tally(self) -> dict[str, int]:
         counts = {
@@ -44,6 +88,15 @@ class Run:
         counts = {**self.tally(), **({"damaged places": len(self.damage)} if len(self.damage) else {})}
         held = ", ".join(f"{unit}: {number:,}" for unit, number in counts.items())
         return "\n".join([f"<Run of {held or 'nothing'}>", *self.notes])
+
+
+def _curves_of(run: Run) -> dict[str, dict[str, Curve]]:
+    steps, values = run.scalars.step.to_numpy(float, na_value=np.nan), run.scalars.value.to_numpy()
+    curves: dict[str, dict[str, Curve]] = {}
+    places: dict[Any, Array] = run.scalars.groupby(["run", "tag"], sort=False).indices
+    for (name, tag), rows in sorted(places.items(), key=lambda item: item[1][0]):
+        curves.setdefault(name, {})[tag] = Curve(tag, steps[rows], values[rows])
+    return curves
 
 
 def table(columns: Mapping[str, object], pieces: list[pd.DataFrame]) -> pd.DataFrame:

@@ -1,5 +1,6 @@
 """Turn what each file holds into the tables of a Run, and give each run a name."""
 
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from pathlib import PurePosixPath
 
@@ -8,11 +9,12 @@ import pandas as pd
 
 from rldiag.evidence import run as schema
 from rldiag.evidence.run import Run, table
-from rldiag.logs import formats, monitor, rllib
-from rldiag.logs.contents import NO_STEP, Contents, Curves, joined
+from rldiag.logs import events, formats, monitor, rllib
+from rldiag.logs.contents import NO_STEP, Contents, Curves, Track, joined
 from rldiag.logs.runs import Sorter, Strand
 
 Files = dict[PurePosixPath, Contents]
+PURGED = "purged"
 
 
 def assemble(root: str, files: Files) -> Run:
@@ -24,17 +26,23 @@ def assemble(root: str, files: Files) -> Run:
 
     folders: dict[str, tuple[str, ...]] = {}
     strands: dict[str, Strand] = {}
-    sorter = _sorted(files)
+    by_folder: dict[PurePosixPath, Files] = defaultdict(dict)
+    for file, contents in files.items():
+        by_folder[file.parent][file] = contents
+    for here in by_folder.values():
+        _set_purged_aside(here)
+    sorter, namesakes, saved = _sorted(files), Counter[tuple[PurePosixPath, str]](), {}
     for strand in sorter.strands:
-        nth = 1 + sum((other.folder, other.name) == (strand.folder, strand.name) for other in strands.values())
-        strands[label(strand.folder, strand.name, nth)] = strand
+        namesakes[strand.folder, strand.name] += 1
+        strands[label(strand.folder, strand.name, namesakes[strand.folder, strand.name])] = strand
     sources = {name: list(dict.fromkeys(strand.files)) for name, strand in strands.items()}
     episodes, evaluations = [], []
-    for folder in dict.fromkeys(file.parent for file in files):
-        here = {file: contents for file, contents in files.items() if file.parent == folder}
+    for folder, here in by_folder.items():
         tables = {file: contents.evaluations for file, contents in here.items() if contents.evaluations is not None}
-        parts = [part for file, whole in tables.items() for part in _cut_at_restarts(file, whole, sorter)]
-        evaluations += [part.assign(run=label(folder, nth=nth)) for nth, part in enumerate(parts, start=1)]
+        parts = [(file, part) for file, whole in tables.items() for part in _cut_at_restarts(file, whole, sorter)]
+        for nth, (file, part) in enumerate(parts, start=1):
+            saved[name := label(folder, nth=nth)] = str(file)
+            evaluations.append(part.assign(run=name))
         monitors = {
             str(file): contents.monitor
             for file, contents in here.items()
@@ -48,10 +56,12 @@ def assemble(root: str, files: Files) -> Run:
     notes = [note for contents in files.values() for note in contents.notes]
     for name, strand in strands.items():
         listed = strand.episodes
-        if listed is None and not any(folders[name][: len(folder)] == folder for folder in monitored):
+        if listed is None and monitored.isdisjoint(folder.parts for folder in (strand.folder, *strand.folder.parents)):
             listed = _logged_episodes(strand.curves)
         if listed is not None:
             episodes.append(listed.assign(run=name))
+        if strand.evaluations is not None:
+            evaluations.append(strand.evaluations.assign(run=name))
         if listed is None or "reward" not in listed:
             notes += _how_to_get_episodes(strand)
     return Run(
@@ -66,7 +76,30 @@ def assemble(root: str, files: Files) -> Run:
         notes=list(dict.fromkeys(notes)),
         _folders=folders,
         _sources=sources,
+        _resumed_at={name: strand.resumed_at for name, strand in strands.items()},
+        _exports={name for name, strand in strands.items() if strand.spans.keys() <= formats.PARTIAL},
+        _saved_evaluations=saved,
+        _shared_files=[str(file) for file, contents in files.items() if contents.is_shared],
+        _settings=[contents.settings for contents in files.values() if contents.settings],
     )
+
+
+def _set_purged_aside(files: Files) -> None:
+    """What a resume with `purge_step` voids, TensorBoard hides. Here it becomes a run of its own."""
+    written = [contents for contents in files.values() if contents.format == events.FORMAT]
+    if all(contents.purges_from is None for contents in written):
+        return
+    written = [contents for contents in written if len(contents.tracks[0].curves)]
+    written.sort(key=lambda contents: contents.tracks[0].curves.times[0])
+    for place, (step, notes) in enumerate((contents.purges_from, contents.notes) for contents in written):
+        for earlier in written[:place] if step is not None else ():
+            curves = earlier.tracks[0].curves
+            if (void := curves.steps >= step).any():
+                earlier.tracks[0].curves = curves.rows(~void)
+                earlier.tracks.append(Track(curves.rows(void), name=PURGED))
+                notes.append(
+                    f'A resume with purge_step voided the values from step {step:,} on; they are the run "{PURGED}"'
+                )
 
 
 def _sorted(files: Files) -> Sorter:

@@ -1,7 +1,7 @@
 """Numbers as loggers and spreadsheets write them. A cell is matched against patterns, never evaluated."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 _WRAPPED = re.compile(r"(?:[\w.]{1,40}\(|[\[( ])+([^\[\](),]*)[\]) ]*(?:,\s*(?:dtype|device|grad_fn)=.*)?[,\])]")
@@ -44,6 +44,13 @@ def numbers(cell: Any) -> list[float] | None:
         return None
     found = [value for value in map(number, cell) if value is not None]
     return found if len(found) == len(cell) else None
+
+
+def typed(column: Sequence[Any]) -> Sequence[Any]:
+    """As numbers, if it holds nothing else."""
+    found = [number(cell) for cell in column]
+    numeric = all(value is not None or str(cell).lower() in MISSING for value, cell in zip(found, column, strict=True))
+    return [float("nan") if value is None else value for value in found] if numeric else column
 
 
 def ungrouped(cell: str) -> str:

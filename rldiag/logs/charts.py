@@ -5,12 +5,15 @@ import re
 import numpy as np
 
 from rldiag.logs import cells, progress
+from rldiag.logs import columns as kinds
 from rldiag.logs.contents import Contents, Track
 from rldiag.logs.tables import Table
 
 TENSORBOARD, WANDB = "TensorBoard CSV export", "Weights & Biases CSV export"
 _DOWNLOAD = re.compile(r"run[-_](.*?)[-_,]tag[-_](.+)")
 _BOUNDS = ("__MIN", "__MAX")
+_TIME = re.compile(r"(relative|wall|process)[ _]?time.*|_?(runtime|timestamp|time)", re.I)
+NUMERIC = ("step", "value")
 
 
 def from_tensorboard(names: list[str]) -> bool:
@@ -18,7 +21,8 @@ def from_tensorboard(names: list[str]) -> bool:
 
 
 def from_wandb(names: list[str]) -> bool:
-    stepped = bool({"step", "_step"} & set(names)) and any(" - " in name for name in names)
+    has_axis = bool({"step", "_step"} & set(names)) or bool(_TIME.fullmatch(names[0]))
+    stepped = has_axis and any(" - " in name for name in names)
     return stepped or any(name.endswith("__min") for name in names) or {"_step", "_runtime"} <= set(names)
 
 
@@ -42,14 +46,27 @@ def read_wandb(table: Table, stem: str, contents: Contents) -> None:
     """A column is "run - metric". Its bounds are kept only where a group of runs makes them differ from it."""
     columns = dict(table.columns)
     axis = table.named("step", "_step") or next(iter(columns))
-    steps = progress.steps_in([columns.pop(axis)], contents.records)
+    along, times = columns.pop(axis), None
+    steps = progress.steps_in([along], contents.records)
+    if _TIME.fullmatch(axis):
+        times, steps = kinds.values_of(along), progress.steps_in([], contents.records)
+        times = np.where(times > 1e11, times / 1000, times)  # Wall time comes in milliseconds.
+    elif not kinds.named([axis], kinds.STEPS):
+        contents.notes.append(f"The chart in {stem} is drawn against {axis}, which stands in the step column")
     by_run: dict[str, dict[str, list[str]]] = {}
-    for name, column in columns.items():
-        if not (name.endswith(_BOUNDS) and _same_numbers(column, columns.get(name[: -len(_BOUNDS[0])], []))):
-            run, _, tag = name.rpartition(" - ")
-            by_run.setdefault(run or stem, {})[tag] = column
+    for key, column in columns.items():
+        name, nth = table.repeats.get(key, (key, 1))
+        run, _, tag = name.rpartition(" - ")
+        own = by_run.setdefault((run or stem) + f" ({nth})" * (nth > 1), {})
+        if not (tag.endswith(_BOUNDS) and _same_numbers(column, own.get(tag[: -len(_BOUNDS[0])], []))):
+            own[tag] = column
     for run, own in by_run.items():
-        contents.tracks.append(Track(progress.wide_curves(own, steps, table.lines, contents), name=run))
+        counted = (
+            progress.steps_in([own.pop("_step")], contents.records) if times is not None and "_step" in own else steps
+        )
+        if times is not None and counted is steps:
+            contents.notes.append(f"The chart in {stem} is drawn against {axis}, so its values have times and no steps")
+        contents.tracks.append(Track(progress.wide_curves(own, counted, table.lines, contents, times), name=run))
 
 
 def _same_numbers(first: list[str], other: list[str]) -> bool:

@@ -54,7 +54,8 @@ class Track:
 
     curves: Curves
     episodes: pd.DataFrame | None = None
-    name: str = ""  # the run's own name, where the file is an export that gives one
+    name: str = ""  # the run's own name, where the file gives one
+    evaluations: pd.DataFrame | None = None
     iteration_steps: dict[int, int] = field(default_factory=dict)  # RLlib: the env steps after each iteration
 
 
@@ -69,3 +70,6 @@ class Contents:
     monitor: pd.DataFrame | None = None
     evaluations: pd.DataFrame | None = None
     notes: list[str] = field(default_factory=list)
+    settings: dict[str, str] = field(default_factory=dict)
+    purges_from: int | None = None  # a resumed run's word that earlier files are void from this step on
+    is_shared: bool = False  # several writers wrote over each other

@@ -30,6 +30,7 @@ _HEAD = re.compile(
 _TAIL = re.compile(
     rb"(?:\x15|\x42(?:\x08\x08\x01|\x0a\x08\x01\x12\x00)[\x22\x2a]\x04)(.{4})(?:\x4a([\0-\x7f])(.*))?", re.S
 )
+_SETTING = re.compile(r"^\|([^|\n]+)\|(.*)\|$", re.M)
 _TENSOR_TYPES = {
     types_pb2.DT_FLOAT: ("<f4", "float_val"),
     types_pb2.DT_DOUBLE: ("<f8", "double_val"),
@@ -86,7 +87,9 @@ def _decode(group: records.Records, contents: Contents) -> list[tuple[Array, Cur
     rows = []
     for place, record in [*others, *zip(places.tolist(), records.as_bytes(data), strict=True)]:
         try:
-            rows += [(place, *row) for row in _scalars(record)]
+            event = event_pb2.Event.FromString(record)
+            rows += [(place, *row) for row in scalars_of(event)]
+            _note_the_rest(event, contents)
         except DecodeError:
             contents.records -= 1
             contents.damage.append((f"byte {place:,}", "a record isn't an event, though its checksum holds"))
@@ -102,7 +105,11 @@ def _layout(record: bytes) -> Layout | None:
         return None
     tail = _TAIL.fullmatch(record, head.end() + head[4][0])
     try:
-        if not tail or (tail[2] and tail[2][0] != len(tail[3])) or len(_scalars(record)) != 1:
+        if (
+            not tail
+            or (tail[2] and tail[2][0] != len(tail[3]))
+            or len(scalars_of(event_pb2.Event.FromString(record))) != 1
+        ):
             return None
     except DecodeError:
         return None
@@ -131,9 +138,17 @@ def _together(data: Array, layout: Layout) -> Curves | None:
     return Curves(tags, codes.astype(np.int32), steps, values, data[:, 1:9].copy().view("<f8").ravel())
 
 
-def _scalars(record: bytes) -> list[tuple[str, int, float, float]]:
+def _note_the_rest(event: event_pb2.Event, contents: Contents) -> None:
+    if event.session_log.status == event_pb2.SessionLog.START and contents.purges_from is None:
+        contents.purges_from = event.step
+    for value in event.summary.value if not event.step else ():
+        # CleanRL and its kin write their settings as a Markdown table.
+        table = b"".join(value.tensor.string_val) if value.metadata.plugin_data.plugin_name == "text" else b""
+        contents.settings |= dict(_SETTING.findall(table.decode(errors="replace"))[2:])
+
+
+def scalars_of(event: event_pb2.Event) -> list[tuple[str, int, float, float]]:
     """Tag, step, value and time."""
-    event = event_pb2.Event.FromString(record)
     numbers = ((value.tag, _number(value)) for value in event.summary.value)
     return [(tag, event.step, number, event.wall_time) for tag, number in numbers if number is not None]
 

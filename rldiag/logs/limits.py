@@ -5,6 +5,7 @@ RECORD_BYTES = 256 * MB  # one record of an event file, which may hold a video
 LINE_CHARACTERS = 64 * MB
 TEXT_FILE_BYTES = 2048 * MB
 UNPACKED_BYTES = 256 * MB  # the arrays of one .npz
+SETTINGS_BYTES, SETTINGS = 4 * MB, 100_000  # of one file of settings
 NESTING = 64  # of one JSON line
 
 

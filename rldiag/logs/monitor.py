@@ -1,19 +1,21 @@
 """monitor.csv: a row for each episode of one env. Several in a folder are the envs of one run."""
 
 import re
-from collections.abc import Sequence
 
 import numpy as np
 import pandas as pd
 
 from rldiag.evidence.run import EPISODES
-from rldiag.logs import cells
+from rldiag.logs import cells, monitor_clocks
 from rldiag.logs.contents import Contents
 from rldiag.logs.tables import Header, Table
 
 FORMAT = "monitor"
 # The first line is JSON, but a spreadsheet splits and re-quotes it, so only this is taken from it.
 _STARTED = re.compile(r"t_start\W{1,8}?(\d+(?:\.\d+)?(?:e\+?\d+)?)")
+# Monitor knows the id of a registered env. VecMonitor never does.
+_ENV_ID = re.compile(r'env_id\W{1,8}(?!None\b|null\b)(\w[^"]*)')
+NUMERIC = ("r", "l", "t")
 _OURS = (*EPISODES, "wall_time", "file")
 # Envs that step together still write their rows a little apart.
 CLOCK_SLACK_SECONDS = 1.0
@@ -31,8 +33,8 @@ def missing_header(lines: list[str]) -> Header | None:
     return Header(-1, ",", ["r", "l", "t", *(f"value_{place}" for place in range(1, len(first) - 2))])
 
 
-def read(table: Table, above: list[str], contents: Contents) -> None:
-    """`above` has the lines above the header."""
+def read(table: Table, lines: list[str], header: Header, contents: Contents, file: str) -> None:
+    above = lines[: max(0, header.line)]
     columns = dict(table.columns)
     written = {key: columns.pop(table.named(key) or key) for key in "rlt"}
     found = {key: [cells.number(cell) for cell in column] for key, column in written.items()}
@@ -47,19 +49,25 @@ def read(table: Table, above: list[str], contents: Contents) -> None:
     episodes = pd.DataFrame({"reward": found["r"], "length": found["l"], "wall_time": found["t"]}, dtype=float)
     episodes["wall_time"] += float(started[1]) if started else 0.0
     # After a lost row, the steps before an episode can no longer be added up.
-    lost = min((int(re.sub(r"\D", "", place)) for place, _ in contents.damage), default=np.inf)
-    episodes["step"] = episodes.length.cumsum().where(np.array(table.lines) < lost)
+    lost = [int(re.sub(r"\D", "", place)) for place, _ in contents.damage]
+    episodes["step"] = episodes.length.cumsum().where(np.array(table.lines) < min(lost, default=np.inf))
+    rewards, lengths, clock = (np.array(found[key], dtype=float)[whole] for key in "rlt")
+    if env_id := _ENV_ID.search("".join(above)):
+        contents.settings["env_id"] = env_id[1]
+    if monitor_clocks.is_shared(clock, [lines[number - 1] for number in lost if number < len(lines)]):
+        contents.is_shared, episodes["step"] = True, np.nan
+    elif len(clock) > 1 and not env_id and monitor_clocks.is_of_several_envs(rewards, lengths, clock):
+        episodes.loc[whole, "step"] = np.nan if lost else monitor_clocks.steps_of_vector(lengths, clock)
+        if episodes.step.isna().all():
+            contents.notes.append(
+                f"The clock of {file} shows the episodes of several envs, as VecMonitor writes them, so their steps "
+                "aren't known. For steps, give each env a Monitor, or pass rldiag.EpisodeLogger() to learn"
+            )
     for name, column in columns.items():
-        episodes[f"info/{name}" if name in _OURS else name] = _values(column)
+        episodes[f"info/{name}" if name in _OURS else name] = cells.typed(column)
     contents.monitor = episodes[whole].reset_index(drop=True)
     contents.monitor.attrs["started"] = float(started[1]) if started else 0.0
     contents.records = len(contents.monitor)
-
-
-def _values(column: list[str]) -> Sequence[object]:
-    found = [cells.number(cell) for cell in column]
-    numeric = all(value is not None or cell.lower() in cells.MISSING for value, cell in zip(found, column, strict=True))
-    return [np.nan if value is None else value for value in found] if numeric else column
 
 
 def runs_of(monitors: dict[str, pd.DataFrame], evaluations: list[pd.DataFrame]) -> list[tuple[bool, pd.DataFrame]]:

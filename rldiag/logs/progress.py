@@ -1,13 +1,14 @@
 """SB3's progress.csv and progress.json: a row for each dump, and a column for each key."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from rldiag.evidence.arrays import Array
 from rldiag.logs import cells
+from rldiag.logs.columns import Columns
 from rldiag.logs.contents import NO_STEP, Contents, Curves, Track
 
 # SB3 has spelled it two ways, at times both in one file. The others are its ancestors'.
@@ -18,7 +19,6 @@ STEP_KEYS = (
     "total_timesteps",
     "total timesteps",
 )
-Columns = Mapping[str, Sequence[Any]]
 
 
 def recognises(names: list[str]) -> bool:
@@ -30,6 +30,11 @@ def read(columns: Columns, lines: Sequence[int] | None, contents: Contents) -> N
     rest = {name: column for name, column in columns.items() if name not in step_keys}
     steps = steps_in([columns[name] for name in step_keys], contents.records)
     contents.tracks = [Track(wide_curves(rest, steps, lines, contents))]
+
+
+def no_step(file: str, names: list[str]) -> str:
+    shown = ", ".join(names[:12]) + (", ..." if len(names) > 12 else "")
+    return f"No column of {file} was recognised as the step, so its values have none. Name one `step`; it has {shown}"
 
 
 def columns_of(rows: list[dict[str, Any]]) -> dict[str, list[Any]]:

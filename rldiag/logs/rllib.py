@@ -10,6 +10,7 @@ import pandas as pd
 
 from rldiag.evidence.run import EPISODES
 from rldiag.logs import cells, progress
+from rldiag.logs.columns import Columns
 from rldiag.logs.contents import NO_STEP, Contents, Curves, Track
 
 ITERATION = "training_iteration"
@@ -17,8 +18,7 @@ STEP_KEYS = ("timesteps_total", "num_env_steps_sampled_lifetime", "env_runners/n
 # Where the sampler's results have lived, the newest first.
 PREFIXES = ("env_runners/", "env_runner_results/", "", "sampler_results/")
 EVENT_PREFIX = "ray/tune/"
-# The new stack summarises no more than an iteration's last hundred episodes.
-WINDOW = 100
+OF_EVALUATION = "evaluation/"
 HOW_TO_LOG = (
     'RLlib\'s new API stack keeps single episodes only for a value logged with reduce="item_series". In '
     'on_episode_end, call metrics_logger.log_value("episode_returns", episode.get_return(), reduce="item_series"), '
@@ -31,10 +31,15 @@ ONLY_EVENTS = (
 
 
 def recognises(names: list[str]) -> bool:
-    return ITERATION in names
+    return ITERATION in map(str.lower, names)
 
 
-def read(columns: progress.Columns, contents: Contents) -> None:
+def read(columns: Columns, contents: Contents) -> None:
+    if ITERATION not in columns:  # Someone has changed the header's case.
+        columns = {name.lower(): column for name, column in columns.items()}
+    contents.settings = {
+        name: str(column[0]) for name, column in columns.items() if name.startswith("config/") and column
+    }
     columns = {name: column for name, column in columns.items() if not name.startswith("config/")}
     rows = [dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True)]
     steps = progress.steps_in([columns[key] for key in STEP_KEYS if key in columns], len(rows))
@@ -47,7 +52,23 @@ def read(columns: progress.Columns, contents: Contents) -> None:
         curves = progress.wide_curves(scalars, steps[part], None, contents, times[part])
         iteration_steps = dict(zip(iterations[part].tolist(), steps[part].tolist(), strict=True))
         episodes = _episodes([rows[row] for row in part], iteration_steps)
-        contents.tracks.append(Track(curves, episodes, iteration_steps=iteration_steps))
+        evaluations = _evaluations([rows[row] for row in part], iteration_steps)
+        contents.tracks.append(Track(curves, episodes, evaluations=evaluations, iteration_steps=iteration_steps))
+
+
+def _evaluations(rows: list[dict[str, Any]], iteration_steps: dict[int, int]) -> pd.DataFrame | None:
+    results = [
+        {name.removeprefix(OF_EVALUATION): cell for name, cell in row.items() if name.startswith(OF_EVALUATION)}
+        for row in rows
+    ]
+    # Between evaluations, RLlib may repeat the last one's results, timers and all.
+    fresh = [{} if place and str(one) == str(results[place - 1]) else one for place, one in enumerate(results)]
+    episodes = _episodes(fresh, iteration_steps)
+    if episodes is None or "reward" not in episodes:
+        return None
+    episodes = episodes.dropna(subset="iteration_step").rename(columns={"iteration_step": "step"})
+    by_iteration = episodes.groupby("iteration")
+    return episodes.assign(evaluation=by_iteration.ngroup(), episode=by_iteration.cumcount())
 
 
 def _unless_listed(cell: Any) -> Any:
@@ -81,9 +102,13 @@ def _episodes(rows: list[dict[str, Any]], iteration_steps: dict[int, int]) -> pd
         return None
     episodes = pd.concat(pieces, ignore_index=True)
     for column, summary in (("reward", "episode_return"), ("length", "episode_len")):
-        series = (name for name in pieces[0] if all(map(_gives(name, summary), pieces, summaries)))
-        if column not in episodes and (name := next(series, None)):
-            episodes[column] = episodes[name]
+        misfits = {
+            name: sum(_misfit(piece, name, summary, one) for piece, one in zip(pieces, summaries, strict=True))
+            for name in pieces[0]
+            if column not in episodes and not name.startswith("iteration")
+        }
+        if min(misfits.values(), default=np.inf) < np.inf:
+            episodes[column] = episodes[min(misfits, key=misfits.__getitem__)]
     return episodes
 
 
@@ -103,17 +128,18 @@ def _new_in_window(lists: dict[str, list[float]], count: int, history: Sequence[
     return new
 
 
-def _gives(name: str, summary: str) -> Any:
-    """A test of whether a series has the mean and the least that RLlib reported."""
+def _misfit(piece: pd.DataFrame, name: str, summary: str, reported: dict[str, Any]) -> float:
+    """How far a series' mean is from the reported one; infinite unless it holds the reported least and greatest.
 
-    def test(piece: pd.DataFrame, reported: dict[str, Any]) -> bool:
-        wanted = np.array([cells.number(reported.get(f"{summary}_{way}")) for way in ("mean", "min")], float)
-        if name not in piece or name.startswith("iteration"):
-            return False
-        windows = (piece[name], piece[name].tail(WINDOW))
-        return any(np.isclose(window.mean(), wanted[0]) for window in windows) and wanted[1] <= windows[1].min()
-
-    return test
+    Each runner summarises only its last 100 / runners episodes, and nothing says which runner an episode is of.
+    """
+    mean, *ends = np.array([cells.number(reported.get(f"{summary}_{way}")) for way in ("mean", "min", "max")], float)
+    known = [end for end in ends if not np.isnan(end)]
+    if name not in piece or np.isnan(mean) or not known:
+        return np.inf
+    is_mean = np.isclose(piece[name].mean(), mean)
+    fits = is_mean or all(np.isclose(piece[name], end).any() for end in known)
+    return abs(piece[name].mean() - mean) if fits else np.inf
 
 
 def as_in_results(curves: Curves, iteration_steps: dict[int, int]) -> Curves:

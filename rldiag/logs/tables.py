@@ -2,10 +2,10 @@
 
 import csv
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from itertools import chain
+from dataclasses import dataclass, field
+from itertools import pairwise
 
 from rldiag.logs import cells, limits
 from rldiag.logs.contents import Contents
@@ -13,6 +13,8 @@ from rldiag.logs.text import HALF_WRITTEN
 
 DELIMITERS = ",;\t|"
 LINES_ABOVE_HEADER = 20
+LINES_OF_AN_ARRAY = 2000  # NumPy and torch print no more than a thousand numbers.
+_OPENS = re.compile(r"[\w.]*[\[({]")
 _COMMA_IN_NUMERAL = re.compile(r"\[?[-+]?[\d.]*,[\d.,eE+-]*\]?")
 
 
@@ -31,6 +33,7 @@ class Table:
 
     columns: dict[str, list[str]]
     lines: list[int]  # each row's, counted from 1
+    repeats: dict[str, tuple[str, int]] = field(default_factory=dict)  # by key: the name in the file, and which of them
 
     def named(self, *wanted: str) -> str | None:
         """The first of these columns that there is, in whatever case."""
@@ -66,7 +69,8 @@ def _cells(row: list[str]) -> list[str]:
     return [cell.strip() for cell in row]
 
 
-def read(lines: list[str], header: Header, contents: Contents) -> Table:
+def read(lines: list[str], header: Header, contents: Contents, numeric: Collection[str] = ()) -> Table:
+    """`numeric` has the lower-case names of the columns that the format says are numbers."""
     names, width = header.names, len(header.names)
     needed = max(place for place, name in enumerate(names) if name) + 1
     rows: list[list[str]] = []
@@ -78,25 +82,32 @@ def read(lines: list[str], header: Header, contents: Contents) -> Table:
             if row is not None and len(row) > width:
                 row = _with_lists_rejoined(row)
             last = number == len(lines)
+            is_open = last and row is not None and len(row) == needed and not lines[-1].endswith('"')
+            above = [earlier[needed - 1] for earlier in rows[-50:]] if is_open else []
             if row is None or len(row) < needed or any(row[width:]):
                 problem = "a quote is never closed" if row is None else f"it has {len(row)} cells, not {needed}"
                 cut = last and (row is None or len(row) < needed)
                 contents.damage.append((f"line {number:,}", HALF_WRITTEN if cut else problem))
-            elif last and len(row) == needed and _looks_cut(row[-1], [earlier[needed - 1] for earlier in rows[-50:]]):
+            elif is_open and _looks_cut(row[-1], above):
                 contents.damage.append(
                     (f"line {number:,}", f"{HALF_WRITTEN}; if it is whole, end it with a line break")
                 )
             else:
                 rows.append(row)
                 numbers.append(number)
-    columns: dict[str, list[str]] = {}
+                if is_open and cells.number(row[-1]) is not None and len(row[-1]) < max(map(len, above), default=99):
+                    contents.notes.append(
+                        f"A file ends in {row[-1]}, on line {number:,}, with no line break. It is read as whole; if "
+                        "the run is still writing, that number may be cut short"
+                    )
+    table = Table({}, numbers)
     for place, name in enumerate(names):
+        key = f"{name} ({place + 1})" if name in table.columns else name
         if name:
-            columns[f"{name} ({place + 1})" if name in columns else name] = [
-                cells.ungrouped(row[place]) for row in rows
-            ]
-    table = Table(columns, numbers)
-    _use_decimal_points(table)
+            table.columns[key] = [cells.ungrouped(row[place]) for row in rows]
+        if name and key != name:
+            table.repeats[key] = name, names[: place + 1].count(name)
+    _use_decimal_points(table, header.delimiter, numeric)
     contents.records = len(rows)
     return table
 
@@ -106,8 +117,12 @@ def _rows(lines: list[str], header: Header) -> Iterator[tuple[int, list[str] | N
     place = header.line + 1
     while place < len(lines):
         line, span = lines[place], 1
+        if "[" in line and (span := _span_of_array(lines, place)) > 1:
+            line = " ".join(lines[place : place + span])
         row: list[str] | None = line.split(header.delimiter)
-        if '"' in line:
+        if span > 1:
+            row = next(_reader([line], header.delimiter))
+        elif '"' in line:
             reader = _reader((lines[at] + "\n" for at in range(place, len(lines))), header.delimiter, strict=True)
             try:
                 row, span = next(reader), reader.line_num  # type: ignore[attr-defined]
@@ -117,6 +132,19 @@ def _rows(lines: list[str], header: Header) -> Iterator[tuple[int, list[str] | N
                 row, span = None, 1
         yield place + 1, None if row is None else _cells(row)
         place += span
+
+
+def _span_of_array(lines: list[str], first: int) -> int:
+    """SB3 writes an array as it prints, with no quotes, and with every later line indented or empty."""
+    depth = 0
+    for place in range(first, min(len(lines), first + LINES_OF_AN_ARRAY)):
+        bare = re.sub(r'"[^"]*("|$)', "", lines[place])
+        if place > first and not (bare.startswith(" ") or not bare.strip(",")):
+            break
+        depth += sum(map(bare.count, "[(")) - sum(map(bare.count, "])"))
+        if depth <= 0:
+            return place - first + 1
+    return 1
 
 
 def _is_comment(row: list[str]) -> bool:
@@ -132,25 +160,43 @@ def _with_lists_rejoined(row: list[str]) -> list[str]:
             groups[-1].append(cell)
         else:
             groups.append([cell])
-        depth = max(0, depth + sum(map(cell.count, "[({")) - sum(map(cell.count, "])}")))
+        if depth or _OPENS.match(cell):
+            depth = max(0, depth + sum(map(cell.count, "[({")) - sum(map(cell.count, "])}")))
     return [", ".join(group) for group in groups]
 
 
 def _looks_cut(cell: str, above: list[str]) -> bool:
-    """A last line with no line break may have been saved so. It was cut if its last cell is oddly short."""
+    """A last line with no line break may have been saved so. It was cut if its last cell breaks its column's form."""
     if not cell:
         return bool(above) and all(above)
-    lengths = [len(cell) for cell in above if cell][-5:]
-    numeric = bool(lengths) and all(cells.number(cell) is not None for cell in above if cell)
-    return numeric and (cells.number(cell) is None or len(cell) + 2 <= min(lengths))
+    recent = [earlier for earlier in above if earlier]
+    values = [value for value in map(cells.number, recent) if value is not None]
+    if not recent or len(values) < len(recent):
+        return False
+    if (value := cells.number(cell)) is None or len(cell) + 2 <= min(map(len, recent[-5:])):
+        return True
+    if len(cell) >= min(map(len, recent[-5:])) or len(recent) < 2:
+        return False
+    has_lost_a_mark = any(all(mark in earlier for earlier in recent) and mark not in cell.rstrip(".") for mark in ".e")
+    return has_lost_a_mark or (all(low <= high for low, high in pairwise(values)) and value < values[-1] / 2)
 
 
-def _use_decimal_points(table: Table) -> None:
-    every_cell = list(chain.from_iterable(table.columns.values()))
-    if not any("," in cell and _COMMA_IN_NUMERAL.fullmatch(cell) for cell in every_cell):
+def _use_decimal_points(table: Table, delimiter: str, numeric: Collection[str]) -> None:
+    """Each column is its own witness first. Among numbers with points, a column with commas is text, such as "3,4"."""
+    columns = table.columns
+    if not any("," in cell and _COMMA_IN_NUMERAL.fullmatch(cell) for column in columns.values() for cell in column):
         return
-    marks = cells.decimal_marks(every_cell)
-    for name, column in table.columns.items():
+    own = {name: cells.decimal_marks(column) for name, column in columns.items()}
+    known = {mark for name in columns if name.lower() in numeric for mark in own[name]}
+    anywhere = {mark for marks in own.values() for mark in marks}
+    has_points = (
+        "." in known if numeric and delimiter != "," else delimiter == "," and (bool(numeric) or "." in anywhere)
+    )
+    is_pointed = has_points and "," not in known
+    for name, column in columns.items():
+        if is_pointed and own[name] == {","}:
+            continue
+        marks = {"."} if is_pointed and (known or anywhere) else own[name] if len(own[name]) == 1 else known or anywhere
         for place, cell in enumerate(column):
             rewritten = cells.with_decimal_point(cell, marks)
             if rewritten is None:

@@ -1,6 +1,7 @@
 """A text file's lines, and the objects on the lines of a JSON log."""
 
 import json
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,8 @@ from rldiag.logs.contents import Contents
 HALF_WRITTEN = "the last line is half written"
 # Python on Windows can write CR CR LF, which is one line break.
 _BREAK = re.compile(r"\r*\n|\r")
+# Without a handler, its remark on a file that is no text would go to the terminal.
+logging.getLogger("bs4.dammit").addHandler(logging.NullHandler())
 
 
 def lines_of(path: Path, most_bytes: int = -1) -> list[str]:

@@ -13,8 +13,8 @@ from stable_baselines3.common.vec_env import VecEnv
 from rldiag.capture.envs import generators
 from rldiag.capture.envs.beside import Beside
 from rldiag.capture.envs.layers import layers_of
+from rldiag.capture.envs.statistics import Scale, observation_statistics
 from rldiag.capture.hooks import Gate, Hooks
-from rldiag.capture.sb3.normalisers import Scale, observation_statistics
 from rldiag.probes import stacks
 from rldiag.probes.preserving import attributes_kept, monitors_hushed, statistics_kept
 

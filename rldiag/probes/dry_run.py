@@ -20,6 +20,7 @@ from rldiag.checks.engine import Engine
 from rldiag.evidence.env import Inputs
 from rldiag.evidence.episodes import Resumption
 from rldiag.evidence.logged import EvaluationLog, LoggedValue, Readings
+from rldiag.evidence.resuming import ReplayResumption, ScheduleTurn, Setting
 from rldiag.evidence.updates import OptimiserStep
 from rldiag.probes.borrowing import borrowed
 from rldiag.probes.preserving import policy_kept, vector_state_kept
@@ -46,9 +47,11 @@ def record(model: Any) -> Recording:
         Session(lambda: feed, stand_in) as session,
     ):
         assert session.models is not None
+        session.models.tap_of(stand_in).course.is_the_users_run = False
         session.models.run("learn", stand_in, partial(_play, stand_in, envs, feed, _uses_masks(model)))
     feed.remark(STEPPED)
     feed.expect(NEEDS_A_RUN, OptimiserStep, Inputs, Resumption, LoggedValue, Readings, EvaluationLog)
+    feed.expect(NEEDS_A_RUN, Setting, *((ScheduleTurn, ReplayResumption) if model.num_timesteps else ()))
     return recording
 
 

@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from rldiag.capture.envs.beside import Beside
 from rldiag.capture.envs.layers import layers_of
-from rldiag.capture.sb3.normalisers import Scale, observation_normaliser, vec_normalisers
+from rldiag.capture.envs.statistics import Scale, observation_normaliser, vec_normalisers
 from rldiag.evidence.episodes import Episode
 from rldiag.probes import stacks
 from rldiag.probes.preserving import attributes_kept, vector_state_kept

@@ -14,10 +14,11 @@ from tqdm import tqdm
 from rldiag.capture.envs import generators
 from rldiag.capture.envs.beside import Beside
 from rldiag.capture.envs.layers import local_layers
+from rldiag.capture.envs.statistics import observation_normaliser, scale_of
 from rldiag.capture.envs.sub_envs import SubEnvs
 from rldiag.capture.locations import running_line
 from rldiag.capture.sb3.conditions import masks_in_buffer, offers_masks, samples_in_training
-from rldiag.capture.sb3.normalisers import Normaliser, env_trained_on, observation_normaliser
+from rldiag.capture.sb3.normalisers import age_of, env_trained_on, is_of_another_checkpoint
 from rldiag.capture.session import Session
 from rldiag.checks import conditions, recurrent
 from rldiag.checks.engine import Engine
@@ -102,6 +103,8 @@ class GapMeter:
         arena = self._training or self._evaluation
         masks = self._takes_masks and offers_masks(arena.env)
         how = Conditions(masks=masks, frozen=None if self._training is None else True)
+        if self._has_the_right_statistics(self._evaluation.env) and is_of_another_checkpoint(self._model, arena.env):
+            how = replace(how, statistics_of=self._evaluation.env)
         first = played = self._play(arena, how)
         self._begin(first)
         for name, words, changes in self._changes(how, target):
@@ -115,6 +118,9 @@ class GapMeter:
         if self._training is not None:
             self._cross(arena, how, played, last, rows)
         return EvalGap(self._steps, [row[:2] for row in rows])
+
+    def _has_the_right_statistics(self, env: VecEnv) -> bool:
+        return (age := age_of(self._model, env)) is not None and not (age.is_later or age.is_earlier)
 
     @property
     def _takes_masks(self) -> bool:
@@ -131,7 +137,7 @@ class GapMeter:
             assert session.models is not None
             tap = session.models.tap_of(self._model)
             tap.evaluates_only(self._training and self._training.env)
-            modes = tap.conditions.modes
+            modes, tap.course.is_the_users_run = tap.conditions.modes, evaluate is not None
             if evaluate is None:
                 return target, self._play(arena, target), modes
             evaluate()
@@ -171,9 +177,8 @@ class GapMeter:
         if self._training is None:
             return
         envs = self._training.env, self._evaluation.env
-        with closing(Normaliser(envs[0])) as training, closing(Normaliser(envs[1])) as evaluation:
-            ours, theirs = training.scale(), evaluation.scale()
-        if not ours.equals(theirs) and (ours.per_env or not theirs.per_env):
+        ours, theirs = map(scale_of, envs)
+        if start.statistics_of is None and not ours.equals(theirs) and (ours.per_env or not theirs.per_env):
             change = {"per_env_scale": theirs} if ours.per_env else {"statistics_of": envs[1]}
             yield "normalisation", "eval_env's, not training's" if theirs.parts else "raw observations", change
         if (normaliser := observation_normaliser(envs[1])) is not None and normaliser.training:

@@ -106,7 +106,7 @@ class Stepper:
             self._settling = False
         self.next_ending.disabled = not sheet.endings.any()
         self.next_difference.disabled = not sheet.differences.any()
-        self._image.value = _picture(sheet)._repr_png_()
+        self._image.value = picture(sheet)._repr_png_()
         self._show_row()
 
     def _show_row(self) -> None:
@@ -126,7 +126,7 @@ class Stepper:
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
         """The widget, and a still of it for readers with no kernel."""
-        png = _picture(self._sheet, self.slider.value).as_base64()
+        png = picture(self._sheet, self.slider.value).as_base64()
         return {
             **self.widget._repr_mimebundle_(),
             "text/plain": repr(self),
@@ -136,17 +136,17 @@ class Stepper:
 
 
 def still(sheet: Sheet, row: int) -> str:
-    return _still(sheet, row, _picture(sheet, row).as_base64(), caption="")
+    return _still(sheet, row, picture(sheet, row).as_base64(), caption="")
 
 
 def _still(sheet: Sheet, row: int, png: str, caption: str) -> str:
     return fill("still.html", title=sheet.title, png=png, width=WIDTH_PX, rows=_table(sheet, row), caption=caption)
 
 
-def _picture(sheet: Sheet, cursor: int | None = None) -> style.Picture:
+def picture(sheet: Sheet, cursor: int | None = None) -> style.Picture:
     (axes,) = style.new_axes(height=HEIGHT, layout=None)
-    picture = style.picture_of(axes)
-    picture.subplots_adjust(left=LEFT, right=RIGHT, bottom=BOTTOM, top=TOP)
+    figure = style.picture_of(axes)
+    figure.subplots_adjust(left=LEFT, right=RIGHT, bottom=BOTTOM, top=TOP)
     sheet.draw(axes)
     endings = np.flatnonzero(sheet.endings) + 0.5
     if 0 < len(endings) <= MAX_ENDINGS_DRAWN:
@@ -158,7 +158,7 @@ def _picture(sheet: Sheet, cursor: int | None = None) -> style.Picture:
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.margins(y=0.15)
     style.finish(axes, sheet.title, ylabel=axes.get_ylabel())
-    return picture
+    return figure
 
 
 def _table(sheet: Sheet, selected: int) -> str:

@@ -27,7 +27,7 @@ def reinforce(env, steps, before=lambda net: net):
     net = before(torch.nn.Linear(env.observation_space.shape[0], env.action_space.shape[0]))
     optimiser, observation, rows = torch.optim.SGD(net.parameters(), 1e-16), env.reset(seed=0)[0], []
     for _ in range(steps):
-        normal = torch.distributions.Normal(net(torch.tensor(observation)).tanh(), 1)
+        normal = torch.distributions.Normal(net(torch.tensor(observation).float()).tanh(), 1)
         action = normal.sample()
         observation, reward, *flags, _ = env.step(action.numpy().clip(env.action_space.low, env.action_space.high))
         rows.append((normal.log_prob(action).sum(), reward))

@@ -36,7 +36,11 @@ def test_a_real_run_in_three_formats(tmp_path):
     training = run.episodes[run.episodes.run == tmp_path.name]
     assert list(training.step[:6]) == [6, 6, 14, 14, 18, 18]
     assert set(run.episodes.run) == {tmp_path.name, "evaluation env"}
-    assert passed(rldiag.check(run)) == {"log-damaged", "step-axis-restarts", "eval-step-drift", "eval-not-logged"}
+    of_files, of_curves = (
+        {"log-damaged", "log-overwritten", "step-axis-restarts"},
+        {"episodes-not-logged", "non-finite-value"},
+    )
+    assert passed(rldiag.check(run)) == {"eval-step-drift", "eval-not-logged"} | of_files | of_curves
 
 
 @pytest.mark.parametrize("reset", [False, True])

@@ -43,9 +43,14 @@ class Beside:
             raise error
         return answers
 
+    @property
+    def is_idle(self) -> bool:
+        """After Ctrl-C, a crash or close() the workers are gone, or owe an answer that isn't ours."""
+        state = getattr(getattr(self._workers, "_state", None), "value", "default")
+        return state == "default" and not any(getattr(self._workers, name, False) for name in ("closed", "waiting"))
+
     def close(self) -> None:
-        # After Ctrl-C, a crash or close() the workers are gone, or owe an answer that isn't ours.
-        if not (getattr(self._workers, "closed", False) or getattr(self._workers, "waiting", False)):
+        if self.is_idle:
             with suppress(*(() if self._workers is None else (Exception,))):
                 self.call("close")
 

@@ -101,10 +101,11 @@ class Bounds:
                 return self._note(found, 1, key or "the observation", given, f"shape {limits.low.shape}", call)
         if any(part.dtype.kind not in "biuf" for part in parts):
             return None
+        if all(part.dtype == np.uint8 for part in parts) and limits.low.max() <= 0 and limits.high.min() >= 255:
+            self._safe_form = None if key else (parts[0].dtype, parts[0].shape)
+            return None
         rows = np.array([part.ravel() for part in parts] if size == 1 else parts).reshape(-1, size)
         low, high, slack = (array.ravel() for array in (limits.low, limits.high, limits.slack))
-        if not key and rows.dtype == np.uint8 and low.max() <= 0 and high.min() >= 255:
-            self._safe_form = rows.dtype, parts[0].shape
         outside = ((rows < low - slack) | (rows > high + slack)) & np.isfinite(rows)
         if not outside.any():
             return None

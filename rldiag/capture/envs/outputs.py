@@ -25,7 +25,7 @@ class Output:
     tells_apart: bool  # a time limit from a termination
 
 
-def read_output(layer: Any, result: Sequence[Any], batched: bool) -> Output:
+def read_output(layer: Any, result: Sequence[Any], batched: bool, finals: bool = True) -> Output:
     has_two_flags, infos = len(result) == 5, result[-1]
     first = to_numpy(result[2]).ravel()
     second = to_numpy(result[3]).ravel() if has_two_flags else first
@@ -35,12 +35,12 @@ def read_output(layer: Any, result: Sequence[Any], batched: bool) -> Output:
             infos[env] if isinstance(infos, (list, tuple)) else entry_of(infos, env, len(first)) if batched else infos
         )
         cut = bool(second[env] if has_two_flags else info.get(TIME_LIMIT, False))
-        finals = [as_parts(info[key]) for key in FINAL_KEYS if info.get(key) is not None]
+        given = [as_parts(info[key]) for key in FINAL_KEYS if finals and info.get(key) is not None]
         report = info.get("episode") or (info.get("final_info") or {}).get("episode")
         logged = report["r"] if isinstance(report, dict) and report.get("r") is not None else None
         logged = logged if logged is None or isinstance(logged, float) else float(to_numpy(logged).sum())
         output.endings[env] = Ending(
-            bool(first[env]) and (has_two_flags or not cut), cut, finals[0] if finals else None, logged
+            bool(first[env]) and (has_two_flags or not cut), cut, given[0] if given else None, logged
         )
         output.tells_apart |= TIME_LIMIT in info
     return output

@@ -28,6 +28,9 @@ class Listener(Protocol):
     def before_use(self, track: Track, env: Any, steps: bool) -> bool:
         """Returns whether a step is to be recorded."""
 
+    def played(self, track: Track, env: Any, result: Any) -> None:
+        """At every step, recorded or not, before the others are told."""
+
     def stepped(self, track: Track, step: Step, infos: Any) -> None: ...
     def glanced(self, track: Track, env: Any, action: Any, result: Any) -> None: ...
     def was_reset(self, track: Track, mask: Any) -> None: ...
@@ -105,13 +108,13 @@ class EnvRecorder:
         track = self._stepping
         return not self.gate.busy or (track is not None and (track.is_opaque or id(env) in track.inner_layers))
 
-    def _before(self, env: Any, steps: bool) -> Track | None:
+    def _before(self, env: Any, steps: bool, action: Any = None) -> Track | None:
         known = self._tracks.get(id(env))
         if known is not None and known[0].env() is env and (steps or known[0].is_vector):
             track = known[0]
         else:
             (track := self.track_of(env)).use_through(env)
-        wanted = self.listener.before_use(track, env, steps)
+        track.asked, wanted = action, self.listener.before_use(track, env, steps)
         self.calls += 1
         if not wanted and steps:
             track.shown = {}
@@ -119,8 +122,8 @@ class EnvRecorder:
 
     def _send(self, env: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         try:
-            if track := self._before(env, steps=True):
-                action = args[0] if args else next(iter(kwargs.values()), None)
+            action = args[0] if args else next(iter(kwargs.values()), None)
+            if track := self._before(env, True, action):
                 track.sent = action.copy() if type(action) is np.ndarray else _as_array(action)
         except Exception as error:
             self.listener.crashed(error)
@@ -139,8 +142,10 @@ class EnvRecorder:
         lull.calls_left, lull.calls = lull.calls_left - 1, lull.calls + 1
         result = self.gate.call(step, args, kwargs)
         try:
+            (track := self._tracks[id(env)][0]).asked = args[0]
+            self._played(track, env, result)
             if not lull.passes_step(args[0], result):
-                self.listener.glanced(self._tracks[id(env)][0], env, args[0], result)
+                self.listener.glanced(track, env, args[0], result)
         except Exception as error:
             self.listener.crashed(error)
         return result
@@ -153,6 +158,7 @@ class EnvRecorder:
             result = self.gate.call(step, args, kwargs)
             try:
                 if track is not None and _is_one_agents(result):
+                    self._played(track, env, result)
                     self.listener.glanced(track, env, args[0] if args else None, result)
             except Exception as error:
                 self.listener.crashed(error)
@@ -173,10 +179,15 @@ class EnvRecorder:
                 self._inner.clear()
         return result
 
+    def _played(self, track: Track, env: Any, result: Any) -> None:
+        self.listener.played(track, env, result)
+        track.was_just_reset = False
+
     def _record(self, track: Track, env: Any, result: Any) -> None:
         if not _is_one_agents(result):
             return
         try:
+            self._played(track, env, result)
             self.clock += 1
             inner = [joined(outputs) for _, outputs in sorted(self._inner.items())] if self._inner else []
             self.listener.stepped(track, track.stepped(self.clock, self.calls, env, result, inner), result[-1])

@@ -11,6 +11,7 @@ import numpy as np
 from rldiag.capture.envs import generators
 from rldiag.capture.envs.diary import Diary
 from rldiag.capture.envs.layers import dtypes_of, monitors, own
+from rldiag.capture.envs.shadows import Shadows
 from rldiag.capture.locations import line_defining
 from rldiag.evidence.arrays import Parts, as_parts, cast_like, same
 from rldiag.evidence.episodes import Cast, Episode, WrapperChange
@@ -52,6 +53,7 @@ class SubEnv:
         self._drawn_at_reset: set[str] = set()
         self._first_numbers: dict[str, float] = {}
         self.diary: Diary | None = None
+        self._shadows = Shadows(layers, index)
 
     def line_defining(self, method: str) -> str | None:
         return next(filter(None, (line_defining(layer, method) for layer in self.layers)), None)
@@ -98,7 +100,12 @@ class SubEnv:
         if "episode" in info:
             self._since_report = 0.0
 
+    def look_for_shadows(self) -> None:
+        if self.diary is not None:
+            self._news += self._shadows.look()
+
     def was_reset(self, result: Any) -> None:
+        self.look_for_shadows()
         if self.diary is not None and isinstance(result, tuple) and len(result) == 2:
             self.diary.was_reset(result[0])
 

@@ -107,6 +107,8 @@ class SubEnvs:
     def flush(self) -> None:
         for diary in self._diaries:
             diary.flush()
+        for sub_env in self.sub_envs:
+            sub_env.look_for_shadows()
 
     def _safely(self, function: Callable[..., Any], *args: Any) -> None:
         try:

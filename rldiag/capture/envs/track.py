@@ -16,6 +16,7 @@ from rldiag.capture.envs.bounds import Bounds
 from rldiag.capture.envs.diary import steps_to_write
 from rldiag.capture.envs.layers import is_transparent, is_vector, layers_of, local_envs, name_of, sb3
 from rldiag.capture.envs.outputs import Output, is_batch, read_output
+from rldiag.capture.envs.shadows import Shadows
 from rldiag.capture.envs.sub_envs import MAX_FOLLOWED, SubEnvs
 from rldiag.capture.envs.vector_layers import VectorLayers
 from rldiag.capture.locations import line_defining
@@ -40,6 +41,8 @@ class Track:
         self.shown: Parts = {}  # (N, ...) last returned
         self.returned: Any = None  # the very object that `shown` is a copy of
         self.sent: Array | None = None  # the actions of a step in progress, if it is being recorded
+        self.asked: Any = None  # the very object that the last call of step was given
+        self.was_just_reset = False
         self.used_at = 0  # the recorder's count of calls, at the last on this env
         self.began: dict[int, int] = {}  # by env, that count as its episode began
         self.began_before: dict[int, int | None] = {}  # the same, for the episodes that the last step ended
@@ -58,6 +61,7 @@ class Track:
         self._unheard: set[int] = set()  # those that will have more after their reset
         self._local_news: list[Any] = []
         self._is_calm = False
+        self._shadows: set[tuple[str, str]] = set()
         self.use_through(env)
 
     def use_through(self, env: Any) -> None:
@@ -98,6 +102,7 @@ class Track:
 
     def glanced(self, env: Any, action: Any, result: Sequence[Any]) -> None:
         """At a step that isn't recorded."""
+        self.returned = result[0]
         self.look_at(result[0])
         if sub_env := self.plain_sub_env(env):
             sub_env.stepped(0, action, result)
@@ -112,6 +117,11 @@ class Track:
         """Put into `notes` what waits for a batch to fill. Workers may be gone, or owe an answer, so aren't asked."""
         batches = (bounds.take() for bounds in (self._bounds, self._final_bounds) if bounds is not None)
         self.notes += [found for found in batches if found.observations]
+        if self.is_vector and (env := self.env()) is not None:
+            inside = [layer for one in local_envs(env)[:1] for layer in layers_of(one)]
+            for shadow in Shadows([*layers_of(env), *inside]).look(wrappers=len(layers_of(env))):
+                self.notes += [shadow] * bool(shadow.name and (shadow.name, shadow.outer) not in self._shadows)
+                self._shadows.add((shadow.name, shadow.outer))
         if self.sub_envs is not None and self.sub_envs.local is not None:
             self.sub_envs.local.flush()
             self.notes += [item for item in self._local_news if isinstance(item, OfEnv)]
@@ -137,6 +147,7 @@ class Track:
         size = len(next(iter(self.shown.values()), ()))
         self.began |= dict.fromkeys(range(size) if mask is None else np.flatnonzero(mask).tolist(), calls)
         self.autoreset.was_reset(mask)
+        self.was_just_reset = True
         self._is_calm = False
         self._listen({}, None)
 

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from rldiag.capture.envs.track import Track
 from rldiag.capture.locations import running_line
+from rldiag.capture.loop.course import LoopCourse
+from rldiag.capture.scores import declared
 from rldiag.capture.updates.expectations import (
     CALL_TO_ADD,
     OF_UPDATES,
@@ -19,8 +21,8 @@ from rldiag.capture.updates.trail import Trail
 from rldiag.discover.history import History
 from rldiag.evidence.decisions import Decision, StatefulCall
 from rldiag.evidence.env import FirstActions, OfEnv
-from rldiag.evidence.episodes import Cast, Episode, Resumption, WrapperChange
-from rldiag.evidence.evaluation import ActionModes, EvalObservations, MaskUse, StatisticsCount
+from rldiag.evidence.episodes import Cast, Episode, WrapperChange
+from rldiag.evidence.evaluation import ActionModes, MaskUse
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.logged import EvaluationLog, LoggedValue, Readings
 from rldiag.evidence.rollout import LogProbs, Rollout
@@ -34,15 +36,18 @@ if TYPE_CHECKING:
 
 MAX_WAITING = 4096
 NO_UPDATE = "no torch optimiser was seen to step after a Gymnasium env did, outside compiled code"
-OF_EVALUATION = (ActionModes, EvalObservations, StatisticsCount, MaskUse, Decision, StatefulCall)
+OF_PREDICT = (ActionModes, MaskUse, Decision, StatefulCall)
 
 
 class LoopLearner:
     """Evaluation on fixed seeds is no fault, so an episode's evidence waits until it is known to be training's."""
 
-    def __init__(self, feed: Feed) -> None:
+    def __init__(self, feed: Feed, clock: int) -> None:
+        """`clock` counts the program's optimiser steps so far."""
         self._feed = feed
         self.trail, self.schedule = Trail(), Schedule(brief=False)
+        self.optimisers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        self.course = LoopCourse(feed, self.trail, self.optimisers.keys, clock)
         self.tap: UpdateTap | None = None
         self._update_clocks: list[int] = []
         self._episodes: dict[int, tuple[int, int, int]] = {}  # by column, the last one's first and last clock, and step
@@ -67,13 +72,22 @@ class LoopLearner:
         feed.expect("no whole episode was seen to be learned from, in an env that rldiag can look into", Episode)
         feed.expect("no vector env was seen to cast an observation", Cast)
         feed.expect("no loss was seen to compare new probabilities with stored ones", LogProbs)
-        feed.expect("rldiag follows only an SB3 model's learn", Resumption)
-        feed.expect("rldiag follows only SB3's logger", LoggedValue, Readings, EvaluationLog)
-        feed.expect("rldiag knows an evaluation only by an SB3 model's predict", *OF_EVALUATION)
+        feed.expect("rldiag follows that only in SB3's logger", LoggedValue, Readings, EvaluationLog, applies=False)
+        feed.expect("rldiag follows that only in an SB3 model's predict", *OF_PREDICT, applies=False)
+        self.course.expect()
+
+    def takes_on(self, optimiser: Any) -> None:
+        """As it first steps. Its settings are known only once it has been built."""
+        self.optimisers[optimiser] = None
+        trace, number = self.course.trace, list(self.optimisers).index(optimiser) + 1
+        with self.course.guard:
+            trace.settings = (trace.settings or declared.of_program()) | declared.of_optimiser(optimiser, number)
 
     def attach(self, torch: "Torch") -> None:
+        from rldiag.capture.torch.tracer import unseen
         from rldiag.capture.updates.tap import UpdateTap
 
+        self.course.trace.unseen, self.course.has_loaded_weights = unseen, lambda: torch.has_loaded_weights
         self.tap = UpdateTap(self._feed, self.trail, self.schedule, torch, "everything")
 
     @property
@@ -135,6 +149,13 @@ class LoopLearner:
             expect_updates(self._feed)
         if not self.schedule.windows and self._update_clocks[-1:] != [self.trail.clock]:
             self._update_clocks.append(self.trail.clock)
+
+    def close(self, clock: int, beside_models: bool) -> None:
+        self.hand_on_episodes()
+        targets = self.tap.targets if self.tap else None
+        columns = {*targets.samples.columns, *targets.rollouts.columns} if targets else set()
+        with self.course.guard:
+            self.course.close(columns, clock, self.has_updated, beside_models)
 
     def hand_on_episodes(self) -> None:
         trained = self.tap.targets.rollouts.trained_endings if self.tap else set()

@@ -37,7 +37,8 @@ class LoopTap:
 
     def _begin(self) -> None:
         self.feed = self._new_feed()
-        self._learner = LoopLearner(self.feed)
+        self._learner = LoopLearner(self.feed, self._recorder.lull.optimiser_clock)
+        self.course = self._learner.course
         if self._torch is not None:
             self._learner.attach(self._torch)
 
@@ -49,17 +50,17 @@ class LoopTap:
     def has_stepped(self) -> bool:
         return self._learner.trail.steps > 0
 
-    def close(self, finished: bool) -> None:
+    def close(self, finished: bool, beside_models: bool) -> None:
         self._close_earlier()
         self._take_last_notes()
-        self._close(self.feed, self._learner, finished)
+        self._close(self.feed, self._learner, finished, beside_models)
         self._unfollow()
 
-    def _close(self, feed: Feed, learner: LoopLearner, finished: bool) -> None:
+    def _close(self, feed: Feed, learner: LoopLearner, finished: bool, beside_models: bool = False) -> None:
         if learner.tap is not None:
             with feed.guarded("auditing the loop", Rollout, Targets):
                 learner.tap.close(finished)
-        learner.hand_on_episodes()
+        learner.close(self._recorder.lull.optimiser_clock, beside_models)
 
     def _close_earlier(self) -> None:
         if self._earlier is not None:
@@ -73,8 +74,8 @@ class LoopTap:
         if self._learner.tap is not None:
             self._learner.tap.step_aside()
 
-    def optimiser_made(self, weights: list[Any]) -> None:
-        by_id = {id(weight): weight for weight in weights}
+    def optimiser_made(self, optimiser: Any) -> None:
+        by_id = {id(weight): weight for weight in optimiser.param_groups[0]["params"]}
         if self._learner.has_updated and by_id.keys().isdisjoint(self._weights):
             self.step_aside()
             self._close_earlier()
@@ -84,6 +85,7 @@ class LoopTap:
             self._earlier = self.feed, self._learner
             self._begin()
         self._weights.update(by_id)
+        self._learner.optimisers[optimiser] = None
 
     def updating(self, optimiser: Any) -> "UpdateTap | None":
         """The tap that is to be told of a backward pass, or of this optimiser's step."""
@@ -96,6 +98,9 @@ class LoopTap:
             return None
         if optimiser is not None and self._owners.get(optimiser) != id(self._learner):
             self._owners[optimiser] = id(self._learner)
+            self._learner.takes_on(optimiser)
+        if optimiser is not None:
+            self.course.rates.stepped(optimiser)
         self._learner.updating()
         return self._learner.tap
 
@@ -104,6 +109,7 @@ class LoopTap:
         self._learner.tap.step_aside()
         self.feed.withdraw()
         (self.feed, self._learner), self._earlier = self._earlier, None
+        self.course = self._learner.course
         self._learner.trail.lose_track()
 
     def before_use(self, track: Track, env: Any, steps: bool, has_models: bool) -> bool:
@@ -116,6 +122,8 @@ class LoopTap:
             tap.end_the_copy()
         if steps:
             schedule.before_step()
+            with self.course.guard:
+                self.course.before_step(track, env, self._recorder.lull.optimiser_clock)
         if tap is not None and schedule.is_open:
             tap.trace(learner.has_updated or not has_models)
             if not (steps and learner.trail.of(track)):
@@ -128,7 +136,13 @@ class LoopTap:
                 self._recorder.follow(track, env)
         return schedule.records
 
+    def played(self, track: Track, env: Any, result: Any) -> None:
+        with self.course.guard:
+            self.course.played(track, env, track.asked, result, self._recorder.lull.optimiser_clock)
+
     def was_reset(self, track: Track, mask: Any) -> None:
+        with self.course.guard:
+            self.course.was_reset(track, mask, self._recorder.lull.optimiser_clock)
         if self._learner.schedule.records:
             self._learner.was_reset(track, mask)
         if self._learner.tap is not None:
@@ -160,6 +174,8 @@ class LoopTap:
         learner, lull = self._learner, self._recorder.lull
         tap, calls = learner.tap, learner.schedule.calls_to_spare
         if tap is None or not calls or not tap.is_calm or self._earlier is not None or track.sub_envs is not None:
+            return
+        if self.course.wants_each_step:
             return
 
         def catch_up(lull: Lull) -> None:

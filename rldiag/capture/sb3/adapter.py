@@ -3,11 +3,12 @@
 import weakref
 from collections.abc import Callable
 from functools import partial
+from numbers import Real
 from typing import Any
 
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import BaseCallback, ConvertCallback
-from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.logger import KVWriter, Logger
 from stable_baselines3.common.vec_env import VecEnv
 
 from rldiag.capture.envs.recorder import EnvRecorder
@@ -15,6 +16,7 @@ from rldiag.capture.envs.track import Track
 from rldiag.capture.hooks import Gate, Hooks
 from rldiag.capture.loop.tap import LoopTap
 from rldiag.capture.sb3.model_tap import ModelTap
+from rldiag.capture.sb3.origins import Origins
 from rldiag.capture.torch.modules import eager
 from rldiag.capture.updates.tap import Torch
 from rldiag.evidence.feed import Feed
@@ -38,6 +40,7 @@ class Adapter:
         self.running: ModelTap | None = None  # inside learn, collect_rollouts or train
         self.latest: ModelTap | None = None
         self._trains = False  # the step in progress is the running model's training step
+        self._origins = Origins(self._hooks, self._crashed)
         recorder.add_vector_family(VecEnv)
         on = partial(self._hooks.on_family, and_later=True)
         for method in ("learn", "collect_rollouts", "train"):
@@ -49,11 +52,13 @@ class Adapter:
         on(Logger, "dump", partial(self._log, "dump"), self._tap_of_logger)
         for method in ("record", "record_mean"):
             on(Logger, method, partial(self._log, method), self._is_followed_record)
+        on(KVWriter, "write", self._write, self._logging.is_open)
         if model is not None:
             self.tap_of(model)
 
     def close(self, finished: bool) -> None:
         self._hooks.remove()
+        self._origins.close()
         for tap in self._all:
             tap.close(finished)
 
@@ -62,7 +67,7 @@ class Adapter:
             for tap in self._all:  # A study's earlier models mustn't pile up evidence and envs.
                 tap.feed.catch_up() if tap.model() else tap.close()
             self._all = [tap for tap in self._all if tap.model()]
-            self._taps[model] = ModelTap(model, self._new_feed(), self._recorder, self._torch)
+            self._taps[model] = ModelTap(model, self._new_feed(), self._recorder, self._torch, self._origins)
             self._all.append(self._taps[model])
         self.latest = self._taps[model]
         if (policy := getattr(model, "policy", None)) is not None:
@@ -135,6 +140,15 @@ class Adapter:
         tap.logger.called(name, logger, args, kwargs)
         return result
 
+    def _write(self, writer: KVWriter, write: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A callback may go past the logger, as EpisodeLogger does."""
+        result = self._logging.call(write, args, kwargs)
+        values = args[0] if args else kwargs.get("key_values", {})
+        for key, value in values.items() if self.running and self.running.callbacks else ():
+            if isinstance(value, Real):
+                self.logged(key, float(value), 0)
+        return result
+
     def _tap_of_policy(self, policy: Any) -> Any:
         """Unless it is asked for a training step, or by an env, as an opponent is."""
         if self._predicting.busy or self._recorder.gate.busy or (self.running and self.running.collects):
@@ -168,6 +182,24 @@ class Adapter:
             tap.other_step(track, step)
         return None
 
-    def was_reset(self, track: Track) -> None:
+    def played(self, track: Track, env: Any, result: Any) -> None:
+        clock = self._recorder.lull.optimiser_clock
+        if self._trains and self.running is not None:
+            return self.running.course.played(track, env, result, True, clock)
         for tap in self._taps.values():
-            tap.was_reset(track)
+            if tap.is_evaluated_on(track):
+                tap.course.played(track, env, result, False, clock)
+        return None
+
+    def logged(self, tag: str, value: float, step: int) -> None:
+        """By a TensorBoard writer of the user's own."""
+        if not self._logging.busy and (tap := self.running or self.latest) is not None:
+            tap.course.scores.logged(tag, value, step)
+
+    def optimiser_loaded(self) -> None:
+        for tap in self._taps.values():
+            tap.course.settings.weights_loaded()
+
+    def was_reset(self, track: Track, mask: Any) -> None:
+        for tap in self._taps.values():
+            tap.was_reset(track, mask)

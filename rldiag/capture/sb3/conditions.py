@@ -5,43 +5,44 @@ from collections import OrderedDict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
-from gymnasium import spaces
 from stable_baselines3.common import vec_env
 
-from rldiag.capture.envs.layers import is_transparent, layers_of, local_layers
+from rldiag.capture.envs.layers import local_layers
+from rldiag.capture.envs.statistics import Normaliser, Scale, Viewer, flattened, scale_of, unknown_wrappers
 from rldiag.capture.envs.track import Track
-from rldiag.capture.sb3.normalisers import Normaliser, Scale, env_trained_on, flattened, had_normaliser
-from rldiag.evidence.arrays import Array, Parts, as_parts, same, stack
+from rldiag.capture.sb3.normalisers import (
+    age_of,
+    env_trained_on,
+    had_normaliser,
+    is_fresh,
+    is_of_another_checkpoint,
+    is_outside,
+)
+from rldiag.evidence.arrays import Array, Parts, as_parts, same
 from rldiag.evidence.evaluation import ActionModes, EvalObservations, MaskUse, StatisticsCount, TrainingClues
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.steps import Step
 
 BATCH_ROWS, MAX_SOURCES = 256, 8
 FIRST_STEPS, THEN_EVERY = 512, 16
-KNOWN_WRAPPERS = (vec_env.VecNormalize, vec_env.VecFrameStack, vec_env.VecTransposeImage)
 UNSEEN = "no evaluation was seen"
+OTHER_CHECKPOINT = (
+    "The training env's statistics are of another step than these weights, so nothing is measured against them"
+)
 
 
-@dataclass
-class Source:
-    """An env that the policy is tried on, and a batch of its observations under one pair of statistics."""
+@dataclass(kw_only=True)
+class Source(Viewer):
+    """An env that the policy is tried on."""
 
     normaliser: Normaliser
-    other_wrappers: bool
     returns: Array | float = 0.0  # (N,) of the episodes in progress
     count: float | None = None  # of the statistics, as evaluation left them
     raw: Parts = field(default_factory=dict)  # what the next step acts on
     steps: int = 0
     offers_masks: bool | None = None
-    rows: list[tuple[Parts, Array]] = field(default_factory=list)  # raw observations, and (N,) endings
-    scale: Scale = field(default_factory=Scale)  # as the statistics were last set from outside
-    trained: Scale | None = None
     training_step: int = -1
-    fresh: bool = False
-    clues: TrainingClues | None = None
-    location: str | None = None
 
 
 class ConditionTap:
@@ -67,27 +68,39 @@ class ConditionTap:
             source.normaliser.close()
             self._flush(source)
 
+    def knows(self, env: Any) -> bool:
+        return id(env) in self._sources
+
     def before_step(self, track: Track, env: Any) -> None:
         model = self._model
-        if id(env) not in self._sources:
+        if not self.knows(env):
             self.close(spared=MAX_SOURCES - 1)
             training = self.train_env or env_trained_on(model)
-            others = _unknown_wrappers(env) - (set() if training is None else _unknown_wrappers(training))
-            self._sources[id(env)] = Source(Normaliser(env), bool(others))
+            others = unknown_wrappers(env) - (set() if training is None else unknown_wrappers(training))
+            self._sources[id(env)] = Source(normaliser=Normaliser(env), other_wrappers=bool(others))
             self._feed.expect("the evaluation env keeps no statistics", StatisticsCount, applies=False)
         source = self._sources[id(env)]
         scale = source.normaliser.scale()
         if scale.count != source.count or model.num_timesteps != source.training_step:
             self._flush(source)
-            source.scale, source.fresh, source.count, source.steps = scale, scale.is_fresh(model), scale.count, 0
-        if model.num_timesteps != source.training_step:
-            source.training_step, source.trained = model.num_timesteps, None
-            if (training := self.train_env or env_trained_on(model)) is None:
-                source.clues = _clues(model)
-            else:
-                source.trained = (normaliser := Normaliser(training)).scale()
-                normaliser.close()
+            source.scale, source.fresh, source.count, source.steps = scale, is_fresh(scale, model), scale.count, 0
+            self._find_training(source, env)
         source.raw = source.normaliser.raw(track.shown, scale) if track.shown else {}
+
+    def _find_training(self, source: Source, env: Any) -> None:
+        model, training = self._model, self.train_env or env_trained_on(self._model)
+        if training is not None and is_of_another_checkpoint(model, training):
+            training = None
+            self._feed.remark(OTHER_CHECKPOINT)
+        source.training_step, source.trained = model.num_timesteps, None if training is None else scale_of(training)
+        source.clues = _clues(model) if training is None else None
+        is_live = training is model.env and training is not None and model._last_obs is not None
+        is_alike = source.trained is not None and source.trained.equals(source.scale)
+        if not is_live and (age := age_of(model, env)) is not None:
+            # Beside a training env that goes with the weights, the same statistics are right, whatever their count.
+            age.was_frozen = True if is_alike else age.was_frozen
+            age.location = self._calls[-1][2] if self._calls else None
+            self._feed.add(age)
 
     def stepped(self, track: Track, step: Step, disturbs_training: bool) -> None:
         source, now = self._sources[id(track.env())], self._model.num_timesteps
@@ -140,45 +153,8 @@ class ConditionTap:
         return self._flush(source) if len(source.rows) >= BATCH_ROWS else None
 
     def _flush(self, source: Source) -> None:
-        rows, source.rows = source.rows, []
-        if not rows:
-            return
-
-        def by_env(array: Array) -> Array:
-            return np.concatenate(array.swapaxes(0, 1))
-
-        raw = stack([parts for parts, _ in rows])
-        given, trained, clues = by_env(source.scale.apply(raw)), None, source.clues
-        if source.trained is not None:
-            # Where each training env has statistics of its own, any of them is right.
-            options = (by_env(scale.apply(raw)) for scale in source.trained.each())
-            trained, clues = min(options, key=lambda shown: np.abs(shown - given).mean(axis=0).max()), None
-            if source.trained.equals(source.scale):
-                trained = given
-        elif clues is not None and clues.last_seen is not None and clues.last_seen.shape[1] != given.shape[1]:
-            clues = TrainingClues(clues.had_normaliser, None, None, clues.outside_space)
-        if clues is not None and clues.last_raw is not None and clues.last_raw.shape[1] != given.shape[1]:
-            clues = TrainingClues(clues.had_normaliser, clues.last_seen, None, clues.outside_space)
-        batch = EvalObservations(
-            raw=by_env(Scale().apply(raw)),
-            given=given,
-            trained=trained,
-            ended=by_env(np.array([ended for _, ended in rows])),
-            normalised=bool(source.scale.parts),
-            fresh=source.fresh,
-            other_wrappers=source.other_wrappers,
-            clues=clues,
-            per_env=(source.trained or source.scale).per_env,
-            location=source.location,
-        )
-        self._feed.add(batch)
-
-
-def _unknown_wrappers(env: Any) -> set[type]:
-    """Those that may change what the policy sees in a way of their own."""
-    wrappers = (layer for layer in local_layers(env) if len(layers_of(layer)) > 1 and not is_transparent(layer))
-    harmless = gym.RewardWrapper, gym.ActionWrapper
-    return {type(layer) for layer in wrappers if not isinstance(layer, harmless)} - set(KNOWN_WRAPPERS)
+        for batch in source.take():
+            self._feed.add(batch)
 
 
 def _clues(model: Any) -> TrainingClues:
@@ -187,17 +163,9 @@ def _clues(model: Any) -> TrainingClues:
     if seen is not None and raw is not None and had is None and same(seen, raw):
         had = False
     # An env that strays outside its own space proves nothing by it.
-    outside = _outside(seen, model.observation_space) and not _outside(raw, model.observation_space)
+    outside = is_outside(seen, model.observation_space) and not is_outside(raw, model.observation_space)
     last_seen, last_raw = (None if parts is None else Scale().apply(flattened(parts)) for parts in (seen, raw))
     return TrainingClues(had, last_seen, last_raw, outside)
-
-
-def _outside(observations: Parts | None, space: spaces.Space) -> bool:
-    boxes = space.spaces if isinstance(space, spaces.Dict) else {"": space}
-    return any(
-        isinstance(box := boxes[key], spaces.Box) and bool(((part < box.low - 1e-3) | (part > box.high + 1e-3)).any())
-        for key, part in (observations or {}).items()
-    )
 
 
 def offers_masks(env: Any) -> bool:

@@ -10,6 +10,7 @@ from stable_baselines3.common.logger import DISABLED, Logger
 
 from rldiag.capture.locations import running_line
 from rldiag.capture.sb3.metric_reads import MetricReads
+from rldiag.capture.scores.keeper import Scorekeeper
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.logged import EvaluationLog, LoggedValue, Readings
 
@@ -29,7 +30,8 @@ class Context(Protocol):
 class LoggerTap:
     """A value is handed on once its fate is settled; an evaluation's is in the log from the start."""
 
-    def __init__(self, feed: Feed, model: Any, context: Context, reads: MetricReads) -> None:
+    def __init__(self, feed: Feed, model: Any, context: Context, reads: MetricReads, scores: Scorekeeper) -> None:
+        self._scores = scores
         self._feed, self._model, self._context, self._reads = feed, model, context, reads
         self._algorithms_keys: set[str] = set()
         self._logger: Logger | None = None
@@ -76,6 +78,8 @@ class LoggerTap:
             evaluation = None
         value = LoggedValue(key, number, step, by_algorithm, evaluation, users=users and not averaged)
         value.location = None if by_algorithm else running_line()
+        if key not in self._algorithms_keys:
+            self._scores.logged(key, number, step)
         if users:
             self._reads.recorded(value)
         earlier = self._pending.pop(key, [])

@@ -7,10 +7,13 @@ from typing import Any
 from rldiag.capture.envs.recorder import EnvRecorder
 from rldiag.capture.envs.track import Track
 from rldiag.capture.locations import running_line
+from rldiag.capture.sb3 import settings
 from rldiag.capture.sb3.conditions import ConditionTap
+from rldiag.capture.sb3.course import OF_A_COURSE, CourseTap
 from rldiag.capture.sb3.decisions import DecisionTap
 from rldiag.capture.sb3.logger_tap import LoggerTap
 from rldiag.capture.sb3.metric_reads import MetricReads
+from rldiag.capture.sb3.origins import Origins
 from rldiag.capture.sb3.replay import ReplayTap
 from rldiag.capture.sb3.rollout_tap import RolloutTap
 from rldiag.capture.sb3.training_env import TrainingEnv
@@ -28,25 +31,27 @@ from rldiag.evidence.env import OF_STEPS
 from rldiag.evidence.episodes import Cast, Episode, Resumption
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.logged import EvaluationLog, LoggedValue, Readings
+from rldiag.evidence.resuming import Shadow
 from rldiag.evidence.rollout import LogProbs, Rollout
 from rldiag.evidence.steps import Step
 from rldiag.evidence.transitions import Transitions
 
-OF_TRAINING = (Episode, Cast, *OF_STEPS, *OF_UPDATES, LoggedValue, Readings, Resumption)
+OF_TRAINING = (Episode, Cast, *OF_STEPS, Shadow, *OF_UPDATES, *OF_A_COURSE, LoggedValue, Readings, Resumption)
 OWN_TARGET = "the learner has a train method of its own; rldiag compared what it samples, and read no target of it"
 
 
 class ModelTap:
     """A training step is one on the model's env, by whatever road, while it collects and no callback runs."""
 
-    def __init__(self, model: Any, feed: Feed, recorder: EnvRecorder, torch: Torch) -> None:
+    def __init__(self, model: Any, feed: Feed, recorder: EnvRecorder, torch: Torch, origins: Origins) -> None:
         self.model, self.feed, self._recorder = weakref.ref(model), feed, recorder
         proxy = weakref.proxy(model)  # A study's earlier models must be free to go.
         feed.subject, feed.idle = type(model).__name__, True
         feed.out_of_scope = "the model didn't train while rldiag watched"
         self.callbacks: list[Any] = []  # those now running, the outermost first
         self._reads = MetricReads(feed, self.callbacks)
-        self.logger = LoggerTap(feed, proxy, self, self._reads)
+        self.course = CourseTap(feed, proxy, origins, origins.built.get(model) or settings.built(model))
+        self.logger = LoggerTap(feed, proxy, self, self._reads, self.course.scores)
         self.conditions, self._decisions = ConditionTap(feed, proxy), DecisionTap(feed, model)
         self.training: TrainingEnv | None = None
         self._rollouts = (
@@ -98,12 +103,15 @@ class ModelTap:
                 feed.expect("no optimiser took a step", *OF_UPDATES)
                 feed.expect("the logger wrote nothing", LoggedValue)
                 feed.expect("no callback of yours logged a value that could show it", Readings)
-                feed.expect("training wasn't interrupted, or evaluated, and then continued", Resumption)
+                feed.expect("no break in training was seen in the middle of an episode", Resumption)
+                self.course.expect_training()
                 feed.required = ("targets",) if self._rollouts else ("storage",) if self._replay else ()
                 if self.updates.judges_targets:
                     feed.disclaimed["targets"], feed.required = OWN_TARGET, ("targets",)
             if model.env is not None:
-                self._training_env(model).interrupted = True
+                before, now = self.training, self._training_env(model)
+                now.interrupted = True
+                self.course.begin(model, is_new_env=now is not before)
             if self._buffer:
                 self._buffer.begin()
 
@@ -116,12 +124,14 @@ class ModelTap:
                 self._buffer.end()
             if self.training:
                 self.training.end()
+        self.course.end()
 
     def close(self, finished: bool = True) -> None:
         with guarding_update(self.feed):
             self.updates.tap.close(finished, self.updates.interval_to_come)
         with self.feed.guarded("recording an evaluation"):
             self.conditions.close()
+        self.course.close()
         self.feed.catch_up()
 
     def _training_env(self, model: Any) -> TrainingEnv:
@@ -140,15 +150,25 @@ class ModelTap:
         if name == "train" and self._rollouts:
             self._rollouts.collected()
         if name == "train":
-            with guarding_update(self.feed):
-                self.updates.before_train()
+            return self._train(method, args, kwargs)
         if name != "collect_rollouts":
             return method(*args, **kwargs)
         outer, self._collecting = bool(self._collecting), True
         try:
-            return method(*args, **kwargs)
+            result = method(*args, **kwargs)
         finally:
             self._collecting = outer
+        if not outer:
+            self.course.collected()
+        return result
+
+    def _train(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with guarding_update(self.feed):
+            self.updates.before_train()
+        self.course.before_train()
+        result = method(*args, **kwargs)
+        self.course.after_train()
+        return result
 
     @property
     def collects(self) -> bool:
@@ -174,9 +194,14 @@ class ModelTap:
                 self._rollouts.collected()
             elif event == "on_step" and self._reads.wants_to_look and self.training:
                 spying = self._reads.spy_on(self.training.track)
+        if event == "on_training_start":
+            self.course.callback_starts(callback)
         self.callbacks.append(callback)
         try:
-            return method(*args, **kwargs)
+            result = method(*args, **kwargs)
+            if event == "on_step" and not result and len(self.callbacks) == 1:
+                self.course.stopped()
+            return result
         finally:
             if self._evaluator_depth == len(self.callbacks):
                 self._evaluator_depth = None
@@ -215,6 +240,7 @@ class ModelTap:
         assert self.training is not None
         self._predicted, self._predicted_at = False, -1
         self.updates.stepped(self.training.track, step, self.model().num_timesteps)  # type: ignore[union-attr]
+        self.course.trained(step)
         episodes = self.training.trained(step)
         if episodes or self._reads.step is not None:
             self._reads.stepped(step, episodes, infos)
@@ -233,16 +259,17 @@ class ModelTap:
             self._decisions.predicted(self._predicted_at, policy, asked, result, error, location)
         self._predicted = True
 
-    def _is_evaluated_on(self, track: Track) -> bool:
+    def is_evaluated_on(self, track: Track) -> bool:
         return self._predicted_at >= track.used_at and not self.algorithm_is_running
 
     def before_other_step(self, track: Track, env: Any) -> None:
-        if self._is_evaluated_on(track):
+        if self.is_evaluated_on(track):
+            self.course.evaluates_on(self.model(), env, is_new=not self.conditions.knows(env))
             with self.feed.guarded("recording an evaluation"):
                 self.conditions.before_step(track, env)
 
     def other_step(self, track: Track, step: Step) -> None:
-        if self._is_evaluated_on(track):
+        if self.is_evaluated_on(track):
             with self.feed.guarded("recording an evaluation"):
                 if self.feed.idle:
                     self.feed.idle, self.feed.subject = False, f"{self.feed.subject}, evaluated on {track.name}"
@@ -259,7 +286,8 @@ class ModelTap:
             if self.training.used_by_another(track) and self._replay:
                 self._replay.interrupt()
 
-    def was_reset(self, track: Track) -> None:
+    def was_reset(self, track: Track, mask: Any) -> None:
+        self.course.was_reset(track, mask, self.training is not None and self.training.track is track)
         if self.training is not None and self.training.track is track:
             self.updates.was_reset(track)
         if self.training is not None and self.training.was_reset(track, self.algorithm_is_running) and self._replay:

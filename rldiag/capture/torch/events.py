@@ -27,6 +27,7 @@ class Listener(Protocol):
     def before_optimiser_step(self, optimiser: Any, has_closure: bool) -> None: ...
     def after_optimiser_step(self, optimiser: Any) -> None: ...
     def loading(self, module: Any, state: Any) -> None: ...
+    def optimiser_loaded(self, optimiser: Any) -> None: ...
     def pairing(self) -> None: ...
 
 
@@ -38,6 +39,7 @@ class Events:
         self.hooks.on_definition(torch.Tensor, "backward", self._backward, _is_eager)
         self.hooks.on_definition(torch.optim.Optimizer, "add_param_group", self._add_param_group, _is_eager)
         self.hooks.on_definition(torch.nn.Module, "load_state_dict", self._load_state_dict, _is_eager)
+        self.hooks.on_definition(torch.optim.Optimizer, "load_state_dict", self._load_optimiser, _is_eager)
         self._before_backward = uncompiled(self._tell_of_loss)
         self._after_backward = uncompiled(listener.after_backward)
         self._in_backward = False
@@ -81,6 +83,7 @@ class Events:
         return True
 
     def before_step(self, optimiser: Any, args: Any, kwargs: Any) -> None:
+        self._lull.optimiser_clock += 1
         if id(optimiser) in (counts := self._lull.optimiser_steps) and lowest_rate(optimiser) >= 0:
             counts[id(optimiser)] += 1
         else:
@@ -93,6 +96,11 @@ class Events:
     def _add_param_group(self, optimiser: Any, add: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         result = add(*args, **kwargs)
         self.listener.optimiser_grew(optimiser)
+        return result
+
+    def _load_optimiser(self, optimiser: Any, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        result = load(*args, **kwargs)
+        self.listener.optimiser_loaded(optimiser)
         return result
 
     def _load_state_dict(self, module: Any, load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

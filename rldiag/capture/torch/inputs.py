@@ -1,12 +1,14 @@
-"""The sizes of the numbers that reach a network's first layer, after whatever normalises them."""
+"""The numbers that reach a network, after whatever normalises them."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import torch
 
 from rldiag.capture.locations import Site
-from rldiag.evidence.arrays import Array, to_numpy
+from rldiag.capture.torch.modules import uncompiled
+from rldiag.evidence.arrays import Array, as_parts, to_numpy
 from rldiag.evidence.env import Inputs
 
 ROWS, ROWS_AT_ONCE, MAX_ENTRIES, MAX_LAYERS = 128, 64, 1024, 8
@@ -42,3 +44,22 @@ class FirstInputs:
             entry, brightest = f"entry {typical.argmax()} of the input", self._brightest.get(key)
             yield Inputs(len(rows), entry, float(typical.max()), brightest, of_network=True, line=self._lines[key])
         self._is_told, self._sizes = self._is_told or bool(self._sizes), {}
+
+
+class InputListener:
+    """Until it is closed, it looks for an observation among the inputs of every module."""
+
+    def __init__(self, observation: Any) -> None:
+        self._wanted, self._was_given = next(iter(as_parts(observation).values())).ravel(), False
+        self._handle = torch.nn.modules.module.register_module_forward_pre_hook(uncompiled(self._hear))
+
+    def _hear(self, module: Any, inputs: tuple[Any, ...]) -> None:
+        if self._was_given or torch._C._functorch.peek_interpreter_stack() is not None:
+            return
+        with torch._C.DisableTorchFunction():
+            given = (one for one in inputs if torch.is_tensor(one) and one.numel() == self._wanted.size)
+            self._was_given = any(np.allclose(to_numpy(one).ravel(), self._wanted, 1e-3, 1e-5) for one in given)
+
+    def close(self) -> bool:
+        self._handle.remove()
+        return self._was_given

@@ -2,6 +2,7 @@
 
 from rldiag.evidence import env, experiments
 from rldiag.evidence.feed import Feed, Guard
+from rldiag.evidence.resuming import Shadow
 from rldiag.evidence.targets import Targets
 from rldiag.evidence.updates import (
     Accumulation,
@@ -43,6 +44,7 @@ def expect_no_experiments(feed: Feed) -> None:
 
 
 def expect_env(feed: Feed) -> None:
+    feed.expect("no env with wrappers was looked into", Shadow, applies=False)
     feed.expect("no observation was seen from an env with a space that has bounds", env.Containment)
     feed.expect("no whole episode was seen, in an env that rldiag can look into", env.Course)
     feed.expect(

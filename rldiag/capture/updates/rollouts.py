@@ -34,6 +34,7 @@ class RolloutReader:
         self.count = 0
         self.wants_frames = True
         self.trained_endings: set[tuple[int, int]] = set()  # the clock and column of each that was learned from
+        self.columns: set[int] = set()  # that were learned from
         self.saw_time_limit = False
         self._fractions: list[float] = []
         self._variable: tuple[str, bool] | None = None
@@ -106,6 +107,7 @@ class RolloutReader:
         steps = candidate.layout.steps[candidate.layout.rows]
         endings = zip(steps.clock[steps.ended].tolist(), steps.column[steps.ended].tolist(), strict=True)
         self.trained_endings.update(endings)
+        self.columns.update(np.unique(steps.column).tolist())
         self.saw_time_limit |= bool(steps.timed_out.any())
         tally(self._feed, steps)
 

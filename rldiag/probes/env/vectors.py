@@ -143,6 +143,9 @@ class VectorRun:
     def before_use(self, track: Track, env: Any, steps: bool) -> bool:
         return True
 
+    def played(self, track: Track, env: Any, result: Any) -> None:
+        pass
+
     def stepped(self, track: Track, step: Step, infos: Any) -> None:
         self._endings += len(step.endings)
         self._sizes.add({key: part[0] for key, part in step.observations.items()})

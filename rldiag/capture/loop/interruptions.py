@@ -1,0 +1,100 @@
+"""Notice a loop that plays other episodes on its training env, and then goes on as if it hadn't."""
+
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from rldiag.capture.envs.track import Track
+from rldiag.capture.locations import running_line, user_frames
+from rldiag.capture.scores.keeper import Use
+from rldiag.evidence.arrays import Parts, as_parts, pick, to_numpy
+from rldiag.evidence.episodes import Resumption
+from rldiag.evidence.feed import Feed
+
+MAX_FOUND = 64
+
+
+@dataclass
+class Interruption:
+    """A reset in the middle of an episode. A loop that cuts its own episodes short does that too."""
+
+    use: Use
+    stale: Parts  # what the env had last returned
+    shown: Any  # what it has returned since
+    reset_by: Any  # the code that last reset it
+    site: tuple[Any, int] | None = None  # the code and line of the first step after it
+    is_at_a_start: bool = True
+
+
+class Interruptions:
+    """The step that goes on is the first from another line. It is a fault only if an update follows."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed, self._count = feed, 0
+        self._open: Interruption | None = None
+        self._found: Resumption | None = None
+
+    def was_reset(self, use: Use, track: Track) -> None:
+        known, tally = self._open, use.tally
+        if known is not None and known.use is use:
+            known.shown, known.reset_by, known.is_at_a_start = track.returned, _site()[0], True
+        elif (tally.envs > 1 or not tally.just_ended) and tally.observation is not None and self._count < MAX_FOUND:
+            self._open = Interruption(use, as_parts(tally.observation), track.returned, _site()[0])
+        tally.observation = track.returned
+
+    def stepped(self, use: Use, observation: Any, step: int) -> None:
+        """Before the tally is told."""
+        known = self._open
+        if known is None or known.use is not use:
+            return
+        if known.is_at_a_start or use.tally.just_ended:
+            site, known.is_at_a_start = _site(), False
+            known.site = known.site or site
+            if site != known.site:
+                self._open = None
+                is_past_the_end = use.tally.just_ended and use.tally.envs == 1 and not use.tally.is_batch
+                if is_past_the_end or (site[0] is not known.reset_by and _believes(known)):
+                    sides = [
+                        parts if use.tally.is_batch else pick(parts, None)
+                        for parts in (known.stale, as_parts(known.shown))
+                    ]
+                    self._found = Resumption(step, True, True, sides[0], sides[1], running_line())
+        known.shown = observation
+
+    def updated(self) -> None:
+        found, self._found, self._open = self._found, None, None
+        if found is not None:
+            self._count += 1
+            self._feed.add(found)
+
+    def close(self, evaluations: list[int]) -> None:
+        """With the steps of those that had envs of their own."""
+        alike = {"": np.zeros((1, 1))}
+        for step in evaluations:
+            self._feed.add(Resumption(step, True, False, alike, alike))
+
+
+def _site() -> tuple[Any, int]:
+    return next(((frame.f_code, frame.f_lineno) for frame in user_frames()), (None, 0))
+
+
+def _believes(known: Interruption) -> bool:
+    """Whether the stepping function holds the observation from before the interruption, and not the env's last."""
+    frame = next(user_frames(), None)
+    return frame is not None and _holds(frame, known.stale) and not _holds(frame, as_parts(known.shown))
+
+
+def _holds(frame: FrameType, observation: Parts) -> bool:
+    wanted = next(iter(observation.values())).ravel()
+    held = [*frame.f_locals.values(), *getattr(frame.f_locals.get("self"), "__dict__", {}).values()]
+    held += [
+        part for value in held if type(value) is dict and len(value) == len(observation) for part in value.values()
+    ]
+    arrays = (value for value in held if hasattr(type(value), "dtype") or type(value) is int)
+    return any(
+        np.prod(np.shape(value)) == wanted.size and np.allclose(to_numpy(value).ravel(), wanted, rtol=1e-6)
+        for value in arrays
+        if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind in "biuf"
+    )

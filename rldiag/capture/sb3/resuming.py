@@ -1,0 +1,135 @@
+"""As a trained model begins a call of learn, see what it still has of its normaliser and its replay buffer."""
+
+from typing import Any
+
+import numpy as np
+
+from rldiag.capture.envs.statistics import scale_of, vec_normalisers
+from rldiag.capture.sb3.normalisers import age_of, as_saved, had_normaliser, is_fresh, is_outside
+from rldiag.evidence.arrays import as_parts, brief
+from rldiag.evidence.feed import Feed
+from rldiag.evidence.resuming import AgeAtResume, Loss, NormaliserResumption, ReplayResumption, Stops
+from rldiag.evidence.steps import Step
+
+NO_TRACE = "The model doesn't show whether it trained on normalised rewards. They aren't normalised now"
+# Scales this far apart tell a critic of normalised rewards from one of raw rewards.
+LEAST_SPREAD, WITHIN, SETTLED = 5, 3, 0.5
+
+
+class ResumeTap:
+    """It looks before `learn` resets the model's counters."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self._replay: ReplayResumption | None = None  # until the call's first update
+        self._collections = 0
+        self._norm_reward: bool | None = None  # in the last call
+        self._returns: tuple[int, float, float] | None = None  # the step; the mean and spread of raw discounted returns
+        self._stops = Stops()
+        self._last: Step | None = None
+
+    def begin(self, model: Any, is_new_env: bool) -> None:
+        self._replay, self._collections = None, 0
+        self._stops.lost, self._stops.last_is_lost = self._stops.lost + self._stops.last_is_lost, False
+        normaliser = next(iter(vec_normalisers(model.env)), None)
+        if model.num_timesteps and (buffer := getattr(model, "replay_buffer", None)) is not None and model._n_updates:
+            past, rows = min(model.num_timesteps, buffer.buffer_size * buffer.n_envs), _rows(model)
+            self._replay = ReplayResumption(model.num_timesteps, past, rows, 0, 0, False, self._feed.location)
+        if model.num_timesteps:
+            self._compare(model, normaliser, is_new_env)
+        self._norm_reward = None if normaliser is None else normaliser.norm_reward
+
+    def _compare(self, model: Any, normaliser: Any, is_new_env: bool) -> None:
+        feed, step, had = self._feed, model.num_timesteps, had_normaliser(model)
+        scale = scale_of(model.env) if is_new_env else None
+        is_attached = model._last_obs is None or (
+            normaliser is not None and normaliser.training and _count(normaliser) < 1
+        )
+        before = as_saved[normaliser][1] if self._norm_reward is None and normaliser in as_saved else self._norm_reward
+        lost: Loss = ""
+        figures = ""
+        if scale is not None and is_attached and (is_fresh(scale, model) or _has_new_returns(normaliser, step)):
+            count = scale.count if scale.parts else _count(normaliser)
+            lost, figures = "fresh", f"they are of {count:,.0f} observations, and the model has had {step:,} steps"
+        elif is_new_env and normaliser is None and (had or self._norm_reward is not None):
+            seen = None if model._last_obs is None else as_parts(model._last_obs)
+            lost = "gone" if is_outside(seen, model.observation_space) else "maybe gone"
+        elif normaliser is not None and before is not None and before != normaliser.norm_reward:
+            lost, figures = "rewards", f"it was {before}, and is {normaliser.norm_reward}"
+        elif normaliser is None:
+            why = (
+                "this model doesn't show whether it trained under VecNormalize"
+                if had is None
+                else "nothing is normalised"
+            )
+            return feed.expect(
+                f"training was resumed, and {why}", NormaliserResumption, AgeAtResume, applies=had is None
+            )
+        elif is_new_env and is_attached and before is None and not normaliser.norm_reward:
+            self._returns = step, float(normaliser.ret_rms.mean), float(np.sqrt(normaliser.ret_rms.var))
+        feed.add(NormaliserResumption(step, lost, figures, bool(scale and scale.per_env)))
+        if is_new_env and not lost and (age := age_of(model, model.env)) is not None:
+            feed.add(AgeAtResume(**vars(age)))
+        return None
+
+    def collected(self, model: Any) -> None:
+        self._collections += 1
+        if self._returns is None:
+            return
+        (step, mean, spread), self._returns = self._returns, None
+        buffer = getattr(model, "rollout_buffer", None)
+        value = float(np.mean(buffer.values)) if buffer is not None and buffer.full else 0.0
+        is_normalised = spread > LEAST_SPREAD and mean != 0 and 1 / WITHIN < value * spread / mean < WITHIN
+        if is_normalised and _has_settled(model):
+            figures = f"values are near {brief(value)}, and returns {brief(mean)}, or normalised {brief(mean / spread)}"
+            self._feed.add(NormaliserResumption(step, "rewards by the critic", figures))
+        elif not (mean and value / mean > 1 / WITHIN):
+            self._feed.remark(NO_TRACE)
+
+    def before_train(self, model: Any) -> None:
+        replay, self._replay = self._replay, None
+        if replay is not None:
+            replay.rows, replay.needed = _rows(model), max(model.learning_starts, model.batch_size)
+            replay.waited = self._collections > 1
+            self._feed.add(replay)
+
+    def trained(self, step: Step) -> None:
+        self._last = step
+        self._stops.endings += len(step.endings)
+
+    def stopped(self, model: Any) -> None:
+        """A callback has ended the call, before the last step was stored."""
+        stops, step = self._stops, self._last
+        if step is not None and step.endings:
+            if stops.lost == 1:
+                self._feed.add(stops)
+            if not stops.lost:
+                stops.first_step, stops.first_reward = model.num_timesteps, float(step.rewards[min(step.endings)])
+            stops.last_is_lost, stops.location = True, self._feed.location
+            stops.is_on_policy = getattr(model, "rollout_buffer", None) is not None
+
+
+def _rows(model: Any) -> int:
+    return model.replay_buffer.size() * model.replay_buffer.n_envs
+
+
+def _count(normaliser: Any) -> float:
+    return float(normaliser.ret_rms.count)
+
+
+def _has_new_returns(normaliser: Any, step: int) -> bool:
+    return (
+        normaliser is not None and normaliser.norm_reward and normaliser.training and _count(normaliser) < min(1, step)
+    )
+
+
+def _has_settled(model: Any) -> bool:
+    """A critic that is still on its way to large returns has a gradient that always points one way."""
+    bias = getattr(getattr(model.policy, "value_net", None), "bias", None)
+    state = model.policy.optimizer.state.get(bias, {})
+    if not {"exp_avg", "exp_avg_sq", "step"} <= state.keys():
+        return False
+    usual = state["exp_avg_sq"].item() / (
+        1 - model.policy.optimizer.param_groups[0]["betas"][1] ** float(state["step"])
+    )
+    return abs(state["exp_avg"].item()) < SETTLED * usual**0.5

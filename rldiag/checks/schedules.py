@@ -1,0 +1,111 @@
+"""Does a schedule go on where it was, and does a changed setting reach what runs?"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import pandas as pd
+
+from rldiag.checks.catalog import check
+from rldiag.checks.ledger import Ledger, Sighting
+from rldiag.evidence.arrays import brief, brief_pair
+from rldiag.evidence.resuming import Interval, ScheduleTurn, Setting, Shadow
+from rldiag.findings import Fault
+
+SCHEDULE_RESTARTS = Fault(
+    "schedule-restarts",
+    "warning",
+    "resumed schedules",
+    harm="A policy that had settled is shaken up again, and the run isn't the one that its settings describe.",
+    fix="plan the whole run in one call of learn, and resume it with learn(total - model.num_timesteps, "
+    "reset_num_timesteps=False); to act between stretches, use a callback",
+    unless="you restart it on purpose, for a new task",
+    notebook="12_resuming",
+)
+SETTING_IGNORED = Fault(
+    "setting-ignored",
+    "warning",
+    "settings",
+    harm="The new value reads back, so the experiment seems to have been made, and it never was.",
+    fix="pass the value where the object is built: to the constructor, to load(path, name=value), or to the env itself",
+    unless="",
+    notebook="12_resuming",
+    within="in",
+)
+FREQUENCY_UNITS = Fault(
+    "frequency-units",
+    "note",
+    "callbacks with an interval",
+    harm="Evaluations and checkpoints come that many times less often than the number suggests, or never.",
+    fix="divide the interval by the number of envs: max(interval // n_envs, 1)",
+    unless="you have divided it already",
+    notebook="12_resuming",
+    within="in",
+)
+LEAST_JUMP = 0.05  # of the highest rate
+LOOP_FIX = (
+    "save the scheduler's state_dict, or the count that the rate is worked out from, and load it with the optimiser's"
+)
+SETTERS = {
+    "learning_rate": "set model.lr_schedule = lambda progress: rate as well, or pass learning_rate= to load",
+    "lr": "SB3 sets the optimiser's rate before each update, so set model.lr_schedule = lambda progress: rate",
+}
+ON_A_WRAPPER = (
+    "set it on the layer that uses it: env.unwrapped.{0} = value, or on Gymnasium 1 set_wrapper_attr({0!r}, value), "
+    "which a VecEnv reaches with env_method('set_wrapper_attr', {0!r}, value)"
+)
+
+
+@check("update", ScheduleTurn, [SCHEDULE_RESTARTS])
+def examine_turn(turn: ScheduleTurn, ledger: Ledger) -> None:
+    fault = replace(SCHEDULE_RESTARTS, fix=LOOP_FIX) if turn.of_a_loop else SCHEDULE_RESTARTS
+    ledger.examined(fault, 1)
+    nearer = abs(turn.before - turn.initial) - abs(turn.after - turn.initial)
+    before, after = brief_pair(turn.before, turn.after)
+    if turn.is_stuck:
+        summary = f"each call of learn runs a schedule of its own, so the {turn.name} is always its last, {after},"
+    elif nearer > LEAST_JUMP * max(abs(turn.initial), abs(turn.before)):
+        summary = f"the {turn.name} jumps back from {before} to {after} when training goes on,"
+    else:
+        return
+    details = {"first at": f"step {turn.step:,}", "schedule": f"began at {brief(turn.initial)}"}
+    row = {"step": turn.step, "rate": turn.name, "before": turn.before, "after": turn.after}
+    ledger.found(fault, Sighting(summary, 1, details, pd.DataFrame([row])))
+
+
+@check("update", Setting, [SETTING_IGNORED])
+def examine_setting(setting: Setting, ledger: Ledger) -> None:
+    fix = SETTERS.get(setting.name, f"pass {setting.name}= to the constructor or to load, which build {setting.holder}")
+    ledger.examined(fault := replace(SETTING_IGNORED, fix=fix), 1)
+    if setting.used:
+        summary = f"{setting.name} was set to {setting.declared}, and {setting.holder} still has {setting.used},"
+        row = {"step": setting.step, "setting": setting.name, "declared": setting.declared, "used": setting.used}
+        ledger.found(fault, Sighting(summary, 1, {"first at": f"step {setting.step:,}"}, pd.DataFrame([row])))
+
+
+@check("env", Shadow, [SETTING_IGNORED])
+def examine_shadow(shadow: Shadow, ledger: Ledger) -> None:
+    ledger.examined(fault := replace(SETTING_IGNORED, fix=ON_A_WRAPPER.format(shadow.name)), 1)
+    if shadow.name:
+        summary = (
+            f"{shadow.name} = {shadow.outer} landed on {shadow.layer}, and {shadow.user} still uses {shadow.inner},"
+        )
+        row = {"env": shadow.env, "setting": shadow.name, "declared": shadow.outer, "used": shadow.inner}
+        details = {"first at": f"env {shadow.env}, by step {shadow.step:,}"}
+        ledger.found(fault, Sighting(summary, 1, details, pd.DataFrame([row])))
+
+
+@check("logging", Interval, [FREQUENCY_UNITS], takes="all")
+def examine_intervals(intervals: Sequence[Interval], ledger: Ledger) -> None:
+    def is_missed(one: Interval) -> bool:
+        return one.is_over and one.calls_made < one.calls <= one.calls_made * one.envs
+
+    missed = list(filter(is_missed, intervals))
+    fault = replace(FREQUENCY_UNITS, severity="warning", unless="") if missed else FREQUENCY_UNITS
+    ledger.examined(fault, len(intervals))
+    for one in missed or [one for one in intervals if one.envs > 1]:
+        summary = (
+            f"{one.callback}'s {one.name} of {one.calls:,} counts calls of step, so with {one.envs} envs it is "
+            f"{one.calls * one.envs:,} steps"
+        ) + (f", and never came in {one.calls_made * one.envs:,}," if missed else ",")
+        row = {"callback": one.callback, "interval": one.calls, "envs": one.envs, "calls_made": one.calls_made}
+        ledger.found(fault, Sighting(summary, 1, {}, pd.DataFrame([row]), location=one.location))

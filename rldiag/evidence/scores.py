@@ -1,0 +1,81 @@
+"""The returns of a program's episodes, beside the series that it logged. `at` counts the steps of all its envs."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(slots=True)
+class Score:
+    """One whole episode."""
+
+    env: int
+    at: int  # as it ended
+    length: int
+    total: float  # of the rewards that the program got
+    reported: float | None  # by a monitor, which may count another layer's rewards
+    last_reward: float
+    terminated: bool
+
+
+@dataclass(slots=True)
+class Point:
+    """One logged scalar."""
+
+    value: float
+    step: int  # as it was logged
+    at: int
+    trained: int = 0  # the training steps until then
+
+
+@dataclass
+class Series:
+    """The first points of one tag."""
+
+    tag: str
+    points: list[Point] = field(default_factory=list)
+    location: str | None = None
+
+
+@dataclass
+class Evaluation:
+    """Steps of one env or vector env, from a reset on, that nothing was learned from."""
+
+    at: int  # as it began
+    envs: int
+    calls: int = 0
+    trained: int = 0  # the training steps before it
+    scores: list[Score] = field(default_factory=list)
+    unfinished: list[float] = field(default_factory=list)  # by env, the return so far as it stopped
+    held: list[float] = field(default_factory=list)  # the mean of each list of numbers that its function was left with
+    has_fixed_length: bool = False  # so where it stopped says nothing
+    location: str | None = None
+
+
+@dataclass
+class TrainingScores:
+    """A run's first training episodes, and what it logged."""
+
+    scores: list[Score]
+    complete_until: float  # later episodes weren't kept
+    series: list[Series]
+    evaluations: list[Evaluation]
+    logs_its_own: (
+        bool  # a hand-written loop; or an SB3 model whose logger has an output, and whose envs have no monitor
+    )
+    of_a_loop: bool
+    location: str | None = None
+
+
+@dataclass
+class EvaluationScores:
+    """A run's first evaluations, and what it logged."""
+
+    evaluations: list[Evaluation]
+    series: list[Series]
+    training_envs: int  # in one call of step
+
+
+class LoopEvaluationScores(EvaluationScores):
+    """The series are stamped with the program's own step counter."""
+
+
+OF_SCORES = (TrainingScores, EvaluationScores, LoopEvaluationScores)

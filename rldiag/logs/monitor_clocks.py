@@ -1,0 +1,61 @@
+"""What a monitor's clock shows of who wrote it: one env, a vector env, or several monitors at once."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from rldiag.evidence.arrays import Array
+
+# Rows of one call of a vector env are closer together than this, and no learner's step is as quick.
+SAME_CALL_SECONDS, QUICKEST_STEP_SECONDS = 1e-3, 1e-5
+MIN_ROWS, TOO_QUICK = 12, 0.15  # of the usual pace; a busy machine makes one env's vary by a factor of four
+_TORN = re.compile(r"[-+.,\de]+")
+
+
+def is_of_several_envs(rewards: Array, lengths: Array, clock: Array) -> bool:
+    """One env needs a least time for each step. A vector env's episodes overlap, so their ends come at any interval."""
+    with np.errstate(over="ignore"):  # VecMonitor sums in float32.
+        if not np.array_equal(
+            rewards[:256].astype(np.float32).astype(str).astype(float), rewards[:256], equal_nan=True
+        ):
+            return False
+    gaps = np.diff(clock)
+    paces = (gaps / np.maximum(lengths[1:], 1))[gaps >= 0]
+    if _together(lengths, clock).mean() > 0.1:
+        return True
+    if len(paces) < MIN_ROWS:
+        return False
+    # Against their neighbours, since a learner is quicker before its first update.
+    usual = pd.Series(paces).rolling(9, center=True, min_periods=1).median().to_numpy()
+    shares = paces / np.maximum(usual, 1e-12)
+    least, low = np.quantile(shares, [0.05, 0.25])
+    return bool(least < 0.5 * low and (shares < TOO_QUICK).sum() >= max(2, 0.03 * len(shares)))
+
+
+def _together(lengths: Array, clock: Array) -> Array:
+    """(rows,) it ended in the same call as the row before."""
+    gaps = np.diff(clock, prepend=-np.inf)
+    quickest = min(QUICKEST_STEP_SECONDS, 0.1 * np.ptp(clock) / max(1, lengths.sum()))
+    return (gaps >= 0) & (gaps < SAME_CALL_SECONDS) & (gaps < quickest * lengths)
+
+
+def steps_of_vector(lengths: Array, clock: Array) -> Array:
+    """(rows,) known only if all the envs always ended together. Otherwise nothing says whose episode a row is."""
+    firsts = np.flatnonzero(~_together(lengths, clock))
+    sizes = np.diff(firsts, append=len(lengths))
+    envs = int(np.median(sizes))
+    if envs > 1 and len(lengths) % envs == 0 and np.isin(range(0, len(lengths), envs), firsts).all():
+        calls = lengths.reshape(-1, envs)
+        if (calls == calls[:, :1]).all():
+            return np.repeat(envs * calls[:, 0].cumsum(), envs)
+    return np.full(len(lengths), np.nan)
+
+
+def is_shared(clock: Array, damaged: list[str]) -> bool:
+    """Each monitor writes from a place of its own, so rows are torn, and the clock jumps to and fro."""
+    torn = sum(bool(_TORN.fullmatch(line)) for line in damaged)
+    falls = np.flatnonzero(np.diff(clock) < 0) + 1
+    # A monitor that appends starts its clock again.
+    stumbles = (clock[falls] > clock[falls - 1] / 2).sum()
+    return bool(torn + stumbles >= 2)

@@ -16,6 +16,7 @@ dependencies:
   - nbval
   - pandas
   - pytest
+  - pyyaml
   - scipy
   - tensorboard
   - tqdm

@@ -21,6 +21,7 @@ OLD_FOLDER = VENV / "old-versions"
 OLD_VERSIONS = ("stable-baselines3==2.3.2", "sb3-contrib==2.3.0", "gymnasium==0.29.1")
 # It asks for pandas 2, and what the tests use of it runs on pandas 3.
 TIANSHOU = "tianshou==2.1.0"
+OF_NEW_VERSIONS = ("test_in_browser.py", "test_notebook_cells.py", "frameworks")
 NBVAL = ["--nbval-lax", "--nbval-current-env", "--nbval-cell-timeout=120"]
 
 
@@ -47,7 +48,9 @@ def install() -> None:
     venv.create(VENV, with_pip=True, symlinks=os.name != "nt")
     pip = [PYTHON, "-m", "pip", "install", "--quiet", "--no-compile"]
     old = ["--no-deps", "--upgrade", "--target", str(OLD_FOLDER), *OLD_VERSIONS]
-    if run(*pip, "-c", "constraints.txt", "-e", ".[lab,dev]") or run(*pip, "--no-deps", TIANSHOU) or run(*pip, *old):
+    # The pinned NumPy and pandas, and Tianshou, need Python 3.11.
+    pins, tianshou = (["-c", "constraints.txt"], [TIANSHOU]) if sys.version_info >= (3, 11) else ([], [])
+    if run(*pip, *pins, "-e", ".[lab,dev]") or run(*pip, "--no-deps", "pip", *tianshou) or run(*pip, *old):
         sys.exit("The install failed; pip's message is above. Run the same command to try again.")
     stamp.write_text(digest)
 
@@ -66,7 +69,7 @@ def test(extra: list[str]) -> int:
         "tests and notebooks": [*pytest, *NBVAL, "tests", "notebooks"],
     }
     failed = [name for name, command in steps.items() if run(*command, OMP_NUM_THREADS="1")]
-    without_notebooks = ["tests", "--ignore=tests/test_in_browser.py", "--ignore=tests/frameworks"]
+    without_notebooks = ["tests", *(f"--ignore=tests/{name}" for name in OF_NEW_VERSIONS)]
     if run(*pytest, *without_notebooks, OMP_NUM_THREADS="1", PYTHONPATH=str(OLD_FOLDER)):
         failed.append(f"tests on {', '.join(OLD_VERSIONS)}")
     if failed:
@@ -88,8 +91,8 @@ def main() -> int:
     )
     parser.add_argument("extra", nargs=argparse.REMAINDER, help="passed on to the command")
     arguments = parser.parse_args()
-    if sys.version_info < (3, 11):  # noqa: UP036 (any Python can start this file)
-        sys.exit(f"rldiag needs Python 3.11 or later; this is {sys.version.split()[0]}.")
+    if sys.version_info < (3, 10):  # noqa: UP036 (any Python can start this file)
+        sys.exit(f"rldiag needs Python 3.10 or later; this is {sys.version.split()[0]}.")
     install()
     return commands[arguments.command](arguments.extra)
 

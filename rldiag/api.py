@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
+from rldiag import policy
 from rldiag.capture.arrays import rollout_from_arrays
 from rldiag.capture.locations import running_line
 from rldiag.checks import evaluation_curves
@@ -21,7 +22,9 @@ from rldiag.checks.sampled.check import table_of as table_of_targets
 from rldiag.evidence import archive, tidy
 from rldiag.evidence.run import Run
 from rldiag.evidence.targets import Targets
+from rldiag.evidence.text import printable
 from rldiag.findings import counted
+from rldiag.policy import Names
 from rldiag.recording import DEFAULT_BUDGET_MB, Recording
 from rldiag.report import Report
 from rldiag.verdicts import Verdicts
@@ -60,12 +63,19 @@ def watch(
     return watched(Recording(budget_mb))
 
 
-def check(subject: Any, *more: str | os.PathLike[str]) -> Report:
+def check(subject: Any, *more: str | os.PathLike[str], ignore: Names = (), require: Names = ()) -> Report:
     """Report on a recording, on an SB3 model, on an env, or on logs: a path, or what `load` returned.
 
     A model is run for a moment on its own env, with no update. Several paths are read as the folders of one run.
+    Findings whose codes are in `ignore` are only listed. It isn't ok unless the stages in `require` were examined.
     """
-    evidence = read_logs(subject, *more) if more else _evidence_of(subject)
+    rules = policy.codes(ignore), policy.stages(require)
+    if isinstance(subject, Report):
+        return subject._under(*rules)
+    return _report_on(read_logs(subject, *more) if more else _evidence_of(subject))._under(*rules)
+
+
+def _report_on(evidence: Recording | Run) -> Report:
     if isinstance(evidence, Recording):
         return Report(Verdicts.of(evidence), evidence)
     from rldiag.logs.formats import LOOKED_FOR
@@ -80,7 +90,7 @@ def check(subject: Any, *more: str | os.PathLike[str]) -> Report:
     return Report(engine.outcome(), evidence)
 
 
-def check_env(env: Any, *, steps: int | None = None, seed: int = 0) -> Report:
+def check_env(env: Any, *, steps: int | None = None, seed: int = 0, ignore: Names = (), require: Names = ()) -> Report:
     """Run experiments on an env, a vector env, a registered id or a function that makes one. It needs no model.
 
     `steps` is the most calls of step. By default that is 16,000, or as many as 20 seconds allow.
@@ -88,7 +98,8 @@ def check_env(env: Any, *, steps: int | None = None, seed: int = 0) -> Report:
     _require_whole(seed=(seed, 0), **({} if steps is None else {"steps": (steps, 1)}))
     from rldiag.probes.env import subjects
 
-    return check(subjects.record(env, steps and int(steps), int(seed)))
+    rules = policy.codes(ignore), policy.stages(require)
+    return _report_on(subjects.record(env, steps and int(steps), int(seed)))._under(*rules)
 
 
 def check_eval(
@@ -101,6 +112,8 @@ def check_eval(
     episodes: int = 20,
     seed: int = 0,
     max_steps: int = 10_000,
+    ignore: Names = (),
+    require: Names = (),
 ) -> "EvalReport":
     """Find out why an SB3 model scores differently on `eval_env` than in training, and measure each cause.
 
@@ -119,7 +132,8 @@ def check_eval(
     from rldiag.probes import eval_gap
 
     options = {"deterministic": deterministic, "episodes": episodes, "seed": int(seed), "max_steps": max_steps}
-    return EvalReport(*eval_gap.measure(model, eval_env, train_env, evaluate, **options))
+    rules = policy.codes(ignore), policy.stages(require)
+    return EvalReport(*eval_gap.measure(model, eval_env, train_env, evaluate, **options))._under(*rules)
 
 
 def compare(a: Any, b: Any) -> "Comparison":
@@ -149,7 +163,7 @@ def load(path: str | os.PathLike[str], *more: str | os.PathLike[str]) -> Run:
     run = read_logs(path, *more)
     if len(run.damage):
         first = run.damage.iloc[0]
-        where = f"{first.file}, {first.place}: {first.problem}"
+        where = printable(f"{first.file}, {first.place}: {first.problem}")
         warnings.warn(f"Left out {counted(len(run.damage), 'records')}; see run.damage. First, {where}.", stacklevel=2)
     return run
 
@@ -174,6 +188,7 @@ def check_rollout(
     advantages: Any,
     gamma: float,
     gae_lambda: float,
+    ignore: Names = (),
 ) -> Report:
     """Check the advantages of one rollout from any framework. Arrays are (T,) or (T, N), NumPy or torch.
 
@@ -195,7 +210,7 @@ def check_rollout(
     engine.seen.update(steps=rollout.rewards.size, terminations=int(rollout.terminated.sum()))
     engine.seen["truncations"] = int(rollout.timed_out.sum())
     engine.add(replace(rollout, location=engine.location))
-    return check(recording)
+    return check(recording, ignore=ignore)
 
 
 def step_through(subject: Any) -> "Stepper":

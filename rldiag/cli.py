@@ -1,30 +1,47 @@
 """The command line."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import click
 
-from rldiag import api
+from rldiag import api, outputs, policy
 from rldiag import lab as notebooks
 from rldiag.checks.catalog import faults
+from rldiag.evidence.run import Run
+from rldiag.evidence.text import printable
+from rldiag.policy import Policy
 from rldiag.recording import Recording
 from rldiag.report import Report
 from rldiag.views import explanations
 
-if TYPE_CHECKING:
-    from rldiag.comparison import Comparison
-
 FOUND, BAD_INPUT, NOTHING_EXAMINED = 1, 2, 3
-FILE = click.Path(dir_okay=False, path_type=Path)
-json_option = click.option("--json", "json_file", type=FILE, help="Also write the report to this file, as JSON.")
-html_option = click.option(
-    "--html", "html_file", type=FILE, help="Also write it as one page, to attach to a bug report."
-)
+FILE, PATH = click.Path(dir_okay=False, path_type=Path), click.Path(path_type=Path)
+Command = Callable[..., Any]
+
+
+def file_options(command: Command) -> Command:
+    page = click.option("--html", "html_file", type=FILE, help="Also write it as one page, to attach to a bug report.")
+    return click.option("--json", "json_file", type=FILE, help="Also write it to this file, as JSON.")(page(command))
+
+
+def policy_options(command: Command) -> Command:
+    """Each may also stand under [tool.rldiag] in pyproject.toml."""
+    for option in (
+        click.option("--require", multiple=True, metavar="STAGE[,STAGE]", help="Status 3 unless these were examined."),
+        click.option(
+            "--fail-on", type=click.Choice(policy.FAIL_ON), help="The least that gives status 1: a warning, by default."
+        ),
+        click.option(
+            "--ignore", multiple=True, metavar="CODE[,CODE]", help="List these findings, but don't fail on them."
+        ),
+    ):
+        command = option(command)
+    return command
 
 
 class BadInput(click.ClickException):
@@ -32,12 +49,15 @@ class BadInput(click.ClickException):
 
     exit_code = BAD_INPUT
 
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(message))
+
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
+def plain_errors(kinds: tuple[type[Exception], ...] = (OSError, ValueError)) -> Iterator[None]:
     try:
         yield
-    except (OSError, ValueError) as error:
+    except kinds as error:
         raise BadInput(str(error)) from error
 
 
@@ -70,61 +90,59 @@ def lab(arguments: tuple[str, ...]) -> None:
 @click.argument("code", required=False)
 def explain(code: str | None) -> None:
     """Say what a finding's CODE means. With no CODE, list them all."""
-    known = faults()
     if code is None:
-        click.echo("\n".join(f"{fault.severity:<8} {fault.code}" for fault in known.values()))
-    elif code in known:
-        click.echo(explanations.as_text(known[code]))
-    else:
-        near = " or ".join(get_close_matches(code.lower(), known))
-        hint = f"Did you mean {near}?" if near else "`rldiag explain` lists them."
-        raise BadInput(f"No finding has the code {code!r}. {hint}")
+        return click.echo("\n".join(f"{fault.severity:<8} {fault.code}" for fault in faults().values()))
+    with plain_errors():
+        return click.echo("\n\n".join(explanations.as_text(faults()[name]) for name in policy.codes(code)))
 
 
 @main.command()
-@click.argument("paths", nargs=-1, required=True, type=click.Path(path_type=Path), metavar="PATH...")
-@json_option
-@html_option
-def check(paths: tuple[Path, ...], json_file: Path | None, html_file: Path | None) -> None:
+@click.argument("paths", nargs=-1, required=True, type=PATH, metavar="PATH...")
+@file_options
+@policy_options
+def check(paths: tuple[Path, ...], json_file: Path | None, html_file: Path | None, **flags: Any) -> None:
     """Check a log folder, a folder of runs, one log file, or a saved recording. Several paths are one run."""
     with plain_errors():
-        report = api.check(*paths)
-    sys.exit(deliver(report, json_file, html_file))
+        rules, asked = Policy.of(**flags), {"--json": json_file, "--html": html_file}
+        outputs.prepared(asked, paths)
+        report = api.check(*paths, ignore=rules.ignore, require=rules.require)
+        files = outputs.prepared(asked, _files_behind(report))
+    sys.exit(deliver(report, files) or status_of(report, rules))
 
 
 @main.command()
-@click.argument("a", type=click.Path(path_type=Path))
-@click.argument("b", type=click.Path(path_type=Path))
-@json_option
-@html_option
+@click.argument("a", type=PATH)
+@click.argument("b", type=PATH)
+@file_options
 def compare(a: Path, b: Path, json_file: Path | None, html_file: Path | None) -> None:
     """Say what differs between two saved recordings, or two log folders. Status 0 if nothing does, else 1."""
     with plain_errors():
+        outputs.prepared(asked := {"--json": json_file, "--html": html_file}, (a, b))
         comparison = api.compare(a, b)
-    show(comparison, json_file, html_file)
-    sys.exit(0 if comparison.same else FOUND)
+        files = outputs.prepared(asked, _files_behind(*comparison._reports))
+    sys.exit(deliver(comparison, files) or (0 if comparison.same else FOUND))
 
 
 @main.command()
 @click.argument("name", metavar="ID | FILE.py:NAME | MODULE:NAME")
 @click.option("--steps", type=click.IntRange(min=1), help="Take at most this many steps, however long that takes.")
 @click.option("--seed", type=click.IntRange(min=0), default=0, help="The seed of the first episode.")
-@json_option
-@html_option
-def env(name: str, steps: int | None, seed: int, json_file: Path | None, html_file: Path | None) -> None:
+@file_options
+@policy_options
+def env(name: str, steps: int | None, seed: int, json_file: Path | None, html_file: Path | None, **flags: Any) -> None:
     """Run experiments on an env. NAME is an env, a vector env, or a class or function that makes one."""
     from rldiag.probes.env import naming
 
-    try:
-        report = api.check_env(naming.resolve(name), steps=steps, seed=seed)
-    except (TypeError, ValueError) as error:
-        raise BadInput(str(error)) from error
-    sys.exit(deliver(report, json_file, html_file))
+    with plain_errors((OSError, ValueError, TypeError)):
+        rules = Policy.of(**flags)
+        files = outputs.prepared({"--json": json_file, "--html": html_file}, [name.rpartition(":")[0]])
+        report = api.check_env(naming.resolve(name), steps=steps, seed=seed, ignore=rules.ignore, require=rules.require)
+    sys.exit(deliver(report, files) or status_of(report, rules))
 
 
 @main.command(context_settings={"allow_interspersed_args": False})
-@json_option
-@html_option
+@file_options
+@policy_options
 @click.option("--updates", type=click.IntRange(min=1), help="Stop the script after this many updates.")
 @click.option("--save", "saved", type=FILE, help="Also save the recording, to step through in a notebook.")
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module's name, as for python -m.")
@@ -138,6 +156,7 @@ def run(
     saved: Path | None,
     json_file: Path | None,
     html_file: Path | None,
+    **flags: Any,
 ) -> None:
     """Run a training script as it stands, and audit it. Whatever follows SCRIPT is passed to it."""
     from rldiag import watching
@@ -148,43 +167,47 @@ def run(
     if not (is_module or Path(script).is_file()):
         problem = "is a folder" if Path(script).is_dir() else "doesn't exist"
         raise BadInput(f"The script {script!r} {problem}. For a module, use -m.")
-    # The script may change the working folder.
-    saved, json_file, html_file = (path and path.resolve() for path in (saved, json_file, html_file))
-    for path in filter(None, (saved, json_file, html_file)):
-        if not path.parent.is_dir():
-            raise BadInput(f"{path} can't be written, because its folder doesn't exist.")
+    with plain_errors():
+        rules, named = Policy.of(**flags), [part for one in arguments for part in (one, one.partition("=")[2]) if part]
+        files = outputs.prepared({"--save": saved, "--json": json_file, "--html": html_file}, [script, *named])
     streams, recording = (sys.stdout, sys.stderr), Recording()
     recording.program, program = Path(script).name, script if is_module else Path(script)
     failure, recording.remarks = scripts.run(program, arguments, watching.program(recording, updates))
     sys.stdout, sys.stderr = streams
-    click.echo()
-    status = deliver(api.check(recording), json_file, html_file)
-    if saved:
-        with plain_errors():
-            recording.save(saved)
-    sys.exit(failure or status)
+    report = api.check(recording, ignore=rules.ignore, require=rules.require)
+    unwritten = deliver(report, files, recording, opening="\n")
+    sys.exit(failure or unwritten or status_of(report, rules))
 
 
-def show(report: "Report | Comparison", json_file: Path | None, html_file: Path | None) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    click.echo(report.to_text().encode(encoding, "backslashreplace").decode(encoding))
-    with plain_errors():
-        if json_file:
-            json_file.write_text(report.to_json(), encoding="utf-8")
-        if html_file:
-            html_file.write_text(report.to_page(), encoding="utf-8")
+def _files_behind(*reports: Report) -> Iterable[Path]:
+    return [path for report in reports if isinstance(report._evidence, Run) for path in report._evidence._paths]
 
 
-def deliver(report: Report, json_file: Path | None, html_file: Path | None) -> int:
-    """Print and write a report, and return its exit status."""
-    show(report, json_file, html_file)
+def say(text: str, err: bool = False) -> None:
+    encoding = (sys.stderr if err else sys.stdout).encoding or "utf-8"
+    click.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding), err=err)
+
+
+def deliver(report: Any, files: dict[str, Path], recording: Recording | None = None, opening: str = "") -> int:
+    """Print a report or a comparison, and write its files. Returns a status if one couldn't be written."""
+    writers = {"--json": outputs.as_text(report.to_json), "--html": outputs.as_text(report.to_page)}
+    try:
+        say(opening + report.to_text())
+    finally:  # A job that was ended may have lost its terminal.
+        failures = outputs.write_each(files, writers | ({"--save": recording.save} if recording else {}))
+    for failure in failures:
+        say(f"Error: {failure}", err=True)
+    return BAD_INPUT if failures else 0
+
+
+def status_of(report: Report, rules: Policy) -> int:
     if report.crashed:
         return NOTHING_EXAMINED
-    return FOUND if report.codes else 0 if report.ok else NOTHING_EXAMINED
+    return FOUND if report._fails_on(rules.fail_on) else 0 if report._is_verified else NOTHING_EXAMINED
 
 
 @main.command()
-@click.argument("path", type=click.Path(path_type=Path))
+@click.argument("path", type=PATH)
 @click.option("--csv", "csv_file", type=FILE, help="Write the CSV to this new file, and not to the terminal.")
 @click.option(
     "--tensorboard",
@@ -202,19 +225,22 @@ def export(path: Path, csv_file: Path | None, folder: Path | None) -> None:
     with plain_errors():
         run = api.read_logs(path)
     for damaged in run.damage.itertuples():
-        click.echo(f"Left out {damaged.file}, {damaged.place}: {damaged.problem}.", err=True)
+        say(f"Left out {damaged.file}, {damaged.place}: {damaged.problem}.", err=True)
     for note in run.notes:
-        click.echo(f"{note}.", err=True)
+        say(f"{note}.", err=True)
     if run.episodes.empty:
-        hint = "" if run.notes else " With SB3, give Monitor a filename, or pass rldiag.EpisodeLogger() to learn."
-        click.echo(f"{path} holds no single episodes.{hint}", err=True)
+        say(f"{path} holds no single episodes.", err=True)
         sys.exit(NOTHING_EXAMINED)
+    text = partial(writing.as_csv, run.episodes)
+    if not (csv_file or folder):
+        sys.stdout.write(printable(text()) if sys.stdout.isatty() else text())
+        return
     with plain_errors():
-        if csv_file:
-            csv_file.write_text(writing.as_csv(run.episodes), encoding="utf-8")
         if folder:
-            writing.to_tensorboard(run.episodes, folder)
-    if csv_file or folder:
-        click.echo(f"Wrote {len(run.episodes):,} episodes.", err=True)
-    else:
-        click.echo(writing.as_csv(run.episodes), nl=False)
+            folder.absolute().parent.mkdir(parents=True, exist_ok=True)
+        files = outputs.prepared({"--tensorboard": folder, "--csv": csv_file}, ())
+    writers = {"--csv": outputs.as_text(text)}
+    writers["--tensorboard"] = partial(writing.to_tensorboard, run.episodes)
+    if failures := outputs.write_each(files, writers):
+        raise BadInput(" ".join(failures))
+    say(f"Wrote {len(run.episodes):,} episodes.", err=True)

@@ -40,7 +40,7 @@ class Comparison:
         self.step: int | None = None
         self.part: str | None = None  # observation, weights, action, reward or ending
         self.cause: str | None = None  # env, sampling, update or initialisation
-        self._subjects = [report._outcome.subject for report in (a, b)]
+        self._reports = a, b
         self._remarks: list[str] = []
         self._traces: list[Trace] = []
         self._parting: parting.Parting | None = None
@@ -119,7 +119,8 @@ class Comparison:
 
     def _account(self) -> views.Account:
         steps = min((trace.all_steps for trace in self._traces), default=0)
-        return views.Account(self._subjects, self.differences, self._parting, self.cause, steps, self._remarks)
+        subjects = [report._outcome.subject for report in self._reports]
+        return views.Account(subjects, self.differences, self._parting, self.cause, steps, self._remarks)
 
     def to_text(self) -> str:
         return views.to_text(self._account())

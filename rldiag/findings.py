@@ -9,6 +9,7 @@ import pandas as pd
 
 from rldiag.evidence.feed import STAGES, Stage
 from rldiag.evidence.saved import saved
+from rldiag.evidence.text import printable
 
 Severity = Literal["error", "warning", "note"]
 SEVERITIES: tuple[Severity, ...] = ("error", "warning", "note")
@@ -28,6 +29,13 @@ class Fault:
     within: str = "at"  # "at 3 of 4 episode ends", "in 1 of 2 files"
     spoils: tuple[str, ...] = ()  # the codes that would be its mere effects, and can't be judged beside it
 
+    def __post_init__(self) -> None:
+        AS_FIRST_DECLARED.setdefault(self.code, self)
+
+
+# By code. A check may report a variation, with a fix that suits its own evidence.
+AS_FIRST_DECLARED: dict[str, Fault] = {}
+
 
 @saved("Finding")
 @dataclass(frozen=True, eq=False)
@@ -43,7 +51,7 @@ class Finding:
     location: str | None = None  # "train.py:212", the user's own line nearest to the cause
 
     def __str__(self) -> str:
-        lines = [f"{self.severity.upper()} {self.code}: {self.message}"]
+        lines = [printable(f"{self.severity.upper()} {self.code}: {self.message}")]
         lines += [labelled(label, text) for label, text in self.details.items()]
         return "\n".join(lines)
 
@@ -94,6 +102,7 @@ class Outcome:
     unverified: str = ""  # why what had to be compared never was
     idle: bool = False
     recovered: dict[str, float] = field(default_factory=dict)  # gamma, gae_lambda, n_steps, reward_scale: those found
+    ignored: list[Finding] = field(default_factory=list)  # at the user's wish
 
     @property
     def examined(self) -> list[Stage]:
@@ -104,13 +113,18 @@ class Outcome:
         return {finding.code for finding in self.findings if finding.severity != "note"}
 
     @property
+    def is_verified(self) -> bool:
+        """What had to be compared was, whatever came of it."""
+        return bool(self.passed or self.ignored or self.codes) and not (self.crashed or self.unverified)
+
+    @property
     def ok(self) -> bool:
-        return bool(self.passed) and not (self.codes or self.crashed or self.unverified)
+        return self.is_verified and not self.codes
 
 
 def labelled(label: str, text: str) -> str:
     return textwrap.fill(
-        text,
+        printable(text),
         width=110,
         initial_indent=f"  {label:<9} ",
         subsequent_indent=" " * 12,

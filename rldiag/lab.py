@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import sysconfig
 from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,10 +47,22 @@ def _digest(path: Path) -> str:
 
 
 def serve(folder: Path, options: Sequence[str]) -> None:
-    """On loopback, with Jupyter's token. Returns when the server stops."""
+    """On loopback unless the options say otherwise, with Jupyter's token. Returns when the server stops."""
     from jupyterlab.labapp import LabApp
 
-    ours = ["--ServerApp.ip=127.0.0.1", f"--LabApp.default_url=/lab/tree/{FIRST}"]
-    as_root = ["--allow-root"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
+    # A kernel's shell must find this install's rldiag, also where its environment was never activated.
+    os.environ["PATH"] = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     os.chdir(folder)
-    LabApp.launch_instance([*ours, *as_root, *options])
+    LabApp.launch_instance([*defaults_beside(options), *options])
+
+
+def defaults_beside(options: Sequence[str]) -> list[str]:
+    """Jupyter refuses a setting that is given twice."""
+    given = {
+        option.partition("=")[0].rpartition(".")[2].lstrip("-").replace("-", "_")
+        for option in options
+        if option[:1] == "-"
+    }
+    ours = {"ip": "--ServerApp.ip=127.0.0.1", "default_url": f"--LabApp.default_url=/lab/tree/{FIRST}"}
+    ours |= {"allow_root": "--allow-root"} if hasattr(os, "geteuid") and os.geteuid() == 0 else {}
+    return [option for name, option in ours.items() if name not in given]

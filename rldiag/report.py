@@ -2,16 +2,20 @@
 
 import json
 from collections.abc import Callable
+from copy import copy
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeVar
 
 import pandas as pd
 
+from rldiag import policy
 from rldiag.evidence.run import Run
 from rldiag.findings import Crashed, Finding, Outcome, Passed, Skipped
 from rldiag.recording import Recording
 from rldiag.verdicts import Verdicts
 from rldiag.views import report_page, report_text
+
+Self = TypeVar("Self", bound="Report")
 
 
 class Report:
@@ -21,6 +25,7 @@ class Report:
         self._verdicts, self._evidence = Verdicts([outcome]) if isinstance(outcome, Outcome) else outcome, evidence
         self._outcome = whole = self._verdicts.whole()
         self.findings: list[Finding] = whole.findings
+        self.ignored: list[Finding] = whole.ignored
         self.passed: list[Passed] = whole.passed
         self.skipped: list[Skipped] = whole.skipped
         self.crashed: list[Crashed] = whole.crashed
@@ -49,10 +54,26 @@ class Report:
     def __bool__(self) -> bool:
         return self.ok
 
-    def raise_if_failed(self) -> None:
-        """For use in a test: raise AssertionError, with the report as its message, unless `ok`."""
-        if not self.ok:
-            raise AssertionError(str(self))
+    def raise_if_failed(self, fail_on: str = "warning", require: policy.Names = ()) -> None:
+        """For use in a test: raise AssertionError, with the report as its message, unless `ok`.
+
+        With `fail_on="error"` warnings pass. It also raises unless the stages in `require` were examined.
+        """
+        report = self._under((), require)
+        if report._fails_on(policy.severity(fail_on)) or not report._is_verified:
+            raise AssertionError(str(report))
+
+    def _fails_on(self, severity: str) -> bool:
+        return any(finding.severity in ("error", severity) for finding in self.findings)
+
+    @property
+    def _is_verified(self) -> bool:
+        return self._outcome.is_verified
+
+    def _under(self: Self, ignore: policy.Names, require: policy.Names) -> Self:
+        report = copy(self)
+        Report.__init__(report, self._verdicts.under(policy.codes(ignore), policy.stages(require)), self._evidence)
+        return report
 
     def to_text(self) -> str:
         return report_text.render(self._verdicts, self._preface_text())
@@ -82,6 +103,7 @@ class Report:
         """One row for each check."""
         rows: list[tuple[str, str, str | None, str]] = [
             *((found.code, "found", found.severity, found.message) for found in self.findings),
+            *((found.code, "ignored", found.severity, found.message) for found in self.ignored),
             *((crash.code, "crashed", None, crash.error) for crash in self.crashed),
             *((passed.code, "passed", None, report_text.amount(passed)) for passed in self.passed),
             *((skip.code, "skipped", None, skip.reason) for skip in self.skipped),
@@ -101,6 +123,7 @@ def _document_of(outcome: Outcome) -> dict[str, Any]:
     return {
         **{name: getattr(outcome, name) for name in names},
         "findings": list(map(_plain, outcome.findings)),
+        "ignored": list(map(_plain, outcome.ignored)),
         **lists,
     }
 

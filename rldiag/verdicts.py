@@ -15,10 +15,19 @@ class Verdicts:
     outcomes: list[Outcome]
     program: str = ""
     remarks: list[str] = field(default_factory=list)  # on the program as a whole
+    required: tuple[str, ...] = ()  # the stages without which it isn't ok
 
     @classmethod
     def of(cls, recording: Recording) -> "Verdicts":
         return cls(list(recording.outcomes().values()), recording.program, recording.remarks)
+
+    def under(self, ignore: tuple[str, ...], require: tuple[str, ...]) -> "Verdicts":
+        def sifted(outcome: Outcome) -> Outcome:
+            ignored = [finding for finding in outcome.findings if finding.code in ignore]
+            kept = [finding for finding in outcome.findings if finding.code not in ignore]
+            return replace(outcome, findings=kept, ignored=[*outcome.ignored, *ignored])
+
+        return replace(self, outcomes=list(map(sifted, self.outcomes)), required=(*self.required, *require))
 
     def several(self) -> list[Outcome]:
         """The outcomes, numbered; none if there is only one, which is then the whole."""
@@ -28,7 +37,13 @@ class Verdicts:
     def whole(self) -> Outcome:
         whole = _together(parts) if (parts := self.several()) else self.outcomes[0]
         subject = f"{whole.subject}, in {self.program}" if self.program else whole.subject
-        return replace(whole, subject=subject, remarks=[*self.remarks, *whole.remarks])
+        lacking = [
+            f"the stage {stage} is required, and wasn't examined: {why}"
+            for stage, why in whole.not_examined.items()
+            if stage in self.required
+        ]
+        unverified = "; ".join(filter(None, [whole.unverified, *lacking]))
+        return replace(whole, subject=subject, remarks=[*self.remarks, *whole.remarks], unverified=unverified)
 
 
 def _together(parts: list[Outcome]) -> Outcome:
@@ -36,13 +51,14 @@ def _together(parts: list[Outcome]) -> Outcome:
     findings = [
         replace(found, details={"in": part.subject, **found.details}) for part in parts for found in part.findings
     ]
-    taken = {found.code for found in findings}
+    ignored = [found for part in parts for found in part.ignored]
+    taken = {found.code for found in (*findings, *ignored)}
     crashed = {crash.code: crash for part in parts for crash in part.crashed if crash.code not in taken}
     passed: dict[str, Passed] = {}
     for entry in (entry for part in parts for entry in part.passed if entry.code not in {*taken, *crashed}):
         passed[entry.code] = replace(entry, examined=entry.examined + getattr(passed.get(entry.code), "examined", 0))
     skips = sorted((skip for part in parts for skip in part.skipped), key=lambda skip: skip.applies)
-    unverified = [part for part in parts if not (part.ok or part.codes) or part.unverified or part.crashed]
+    unverified = [part for part in parts if not part.is_verified]
     # A stage counts as examined if it was for some learner, and no learner that lacks it was left unverified.
     missing = {stage: parts[0].not_examined[stage] for stage in STAGES if all(stage in p.not_examined for p in parts)}
     for part in unverified:
@@ -54,6 +70,7 @@ def _together(parts: list[Outcome]) -> Outcome:
         seen.update(part.seen)
     return Outcome(
         findings=sorted(findings, key=lambda found: SEVERITIES.index(found.severity)),
+        ignored=ignored,
         passed=list(passed.values()),
         skipped=list({skip.code: skip for skip in skips if skip.code not in {*taken, *crashed, *passed}}.values()),
         crashed=list(crashed.values()) or [crash for part in parts for crash in part.crashed][:1],

@@ -13,11 +13,10 @@ WIDGET_VIEW = "application/vnd.jupyter.widget-view+json"
 def refresh(path: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(notebook, timeout=120, record_timing=False, resources={"metadata": {"path": path.parent}}).execute()
-    # With no kernel, a saved widget opens as "model not found" and hides the picture saved beside it.
+    # A widget's still is an output of its own, and is all that a reader with no kernel can see.
     notebook.metadata.pop("widgets", None)
-    for cell in notebook.cells:
-        for output in cell.get("outputs", []):
-            output.get("data", {}).pop(WIDGET_VIEW, None)
+    for cell in (cell for cell in notebook.cells if cell.cell_type == "code"):
+        cell.outputs = [output for output in cell.outputs if WIDGET_VIEW not in output.get("data", {})]
     nbformat.write(notebook, path)
 
 

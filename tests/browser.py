@@ -17,17 +17,17 @@ OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking",
 
 
 @contextmanager
-def new_page(height=1200):
+def new_page(height=1200, width=1300):
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=CHROMIUM, args=OFFLINE)
-        page = browser.new_page(viewport={"width": 1300, "height": height})
+        page = browser.new_page(viewport={"width": width, "height": height})
         page.set_default_timeout(90_000)
         yield page
         browser.close()
 
 
 @contextmanager
-def jupyterlab(folder, home, theme="JupyterLab Light"):
+def jupyterlab(folder, home, theme="JupyterLab Light", options=()):
     """Run `rldiag lab` on `folder`, with settings of its own under `home`. Yields a file's URL by its name."""
     settings = {
         "apputils-extension/themes": {"theme": theme},
@@ -40,8 +40,8 @@ def jupyterlab(folder, home, theme="JupyterLab Light"):
         path.write_text(json.dumps(values))
     places = {"JUPYTERLAB_SETTINGS_DIR": "settings", "JUPYTERLAB_WORKSPACES_DIR": "ws", "JUPYTER_RUNTIME_DIR": "run"}
     env = {**os.environ, **{name: str(home / place) for name, place in places.items()}}
-    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), env["PATH"]])
-    options = ["--no-browser", "--port=0", "--expose-app-in-browser"]
+    env["PATH"] = os.defpath  # As when the environment was never activated.
+    options = [*options, "--no-browser", "--port=0", "--expose-app-in-browser"]
     options += ["--LabApp.extension_manager=readonly"]
     with open(home / "server.log", "w") as log:
         server = subprocess.Popen([sys.executable, "-m", "rldiag", "lab", folder, *options], env=env, stderr=log)

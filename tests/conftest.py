@@ -4,6 +4,8 @@ import stable_baselines3
 import torch
 from hypothesis import HealthCheck, settings
 
+import rldiag.cases  # noqa: F401 (for the models that are trained outside any one test)
+
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
 )
@@ -17,5 +19,5 @@ def pytest_terminal_summary(terminalreporter):
 
 @pytest.fixture(autouse=True)
 def scratch_logs(tmp_path, monkeypatch):
-    """SB3 makes a log folder for every learn(), even when it writes nothing."""
+    """SB3 makes a log folder for every learn(), even when it writes nothing. This reaches subprocesses too."""
     monkeypatch.setenv("SB3_LOGDIR", str(tmp_path / "sb3"))

@@ -1,6 +1,7 @@
 """Each page's examples run, in order, in an empty folder."""
 
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -9,12 +10,17 @@ from pathlib import Path
 
 import pytest
 from click.testing import CliRunner
-from helpers import ROOT
+from helpers import ROOT, passed, small_ppo, verdict
+from loop_maker import audited, fit_q, pole
+from stable_baselines3 import PPO
 
 import rldiag
+from rldiag.cases.editing import edited
+from rldiag.cases.training import small_dqn, with_constant_critic
 from rldiag.checks import catalog
 from rldiag.checks.catalog import faults
 from rldiag.cli import main
+from rldiag.envs import Counter
 from rldiag.views.explanations import as_markdown
 
 PAGES = {path.name: path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -61,6 +67,46 @@ def test_the_links_lead_somewhere(name):
 
 def test_the_table_of_findings_is_the_checks_own():
     assert text_of("findings.md").endswith(as_markdown(faults().values())), "run scripts/refresh_findings.py"
+
+
+def test_the_table_of_ways_in_has_every_code_and_every_kind_of_evidence():
+    ways = runpy.run_path(str(ROOT / "scripts/ways.py"))
+    assert text_of("ways.md").endswith(ways["as_markdown"]()), "run scripts/refresh_findings.py"
+    listed, kinds = (
+        set(" ".join(ways["EVIDENCE"].values()).split()),
+        {one.kind.__name__ for one in catalog.all_checks()},
+    )
+    assert listed <= kinds and set().union(*ways["codes_by_way"]().values()) == set(faults())
+    reports = {
+        "SB3 under watch": verdict(small_dqn(pole())),
+        "A loop under watch": audited(fit_q, pole()),
+        "check(model)": rldiag.check(small_ppo()),
+        "check_eval": rldiag.check_eval(small_ppo(pole()), pole(), episodes=2),
+        "check_env": rldiag.check_env(pole, steps=2000),
+        "Log files": rldiag.check(ROOT / "notebooks/data/rllib/old"),
+    }
+    assert not {
+        way: unlisted for way, report in reports.items() if (unlisted := passed(report) - ways["codes_by_way"]()[way])
+    }
+
+
+def test_the_readmes_finding_is_a_real_one():
+    model = small_ppo(
+        Counter(), edited(PPO, "collect_rollouts", "self._last_episode_starts,", "dones,"), n_steps=9, batch_size=9
+    )
+    found = verdict(with_constant_critic(model), 9).findings[0]
+    assert all(
+        line in text_of("README.md")
+        for line in str(found).splitlines()
+        if "line  " not in line and "more  " not in line
+    )
+
+
+def test_the_start_notebook_leads_to_every_other():
+    start = (ROOT / "notebooks/00_start_here.ipynb").read_text(encoding="utf-8")
+    assert not [
+        path.name for path in sorted((ROOT / "notebooks").glob("*.ipynb"))[1:] if f"({path.name}) |" not in start
+    ]
 
 
 def test_the_api_page_has_every_public_name():

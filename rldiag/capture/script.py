@@ -3,18 +3,56 @@
 import importlib.util
 import os
 import runpy
+import signal
 import sys
 import threading
 import traceback
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from rldiag.capture.session import Enough, Session
 from rldiag.findings import counted
 
-INTERRUPTED = 130
+INTERRUPTED, TERMINATED = 130, 143
+
+
+class Terminated(KeyboardInterrupt):
+    """A scheduler's SIGTERM. A script that saves its work on Ctrl-C does so now too."""
+
+
+@contextmanager
+def _sigterm_as_interrupt() -> Iterator[None]:
+    """Ours stands for the default action, so a handler of the program's own runs as ever, and may hand on to it."""
+    process, set_handler, get_handler = os.getpid(), signal.signal, signal.getsignal
+
+    def terminate(number: int, frame: Any) -> None:
+        if os.getpid() != process:  # A forked worker ends as it would have.
+            set_handler(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+        set_handler(number, signal.SIG_IGN)  # A second mustn't cut the report short.
+        raise Terminated
+
+    def shown(handler: Any) -> Any:
+        return signal.SIG_DFL if handler is terminate else handler
+
+    def set_for_program(number: int, handler: Any) -> Any:
+        is_default = number == signal.SIGTERM and handler is signal.SIG_DFL
+        return shown(set_handler(number, terminate if is_default else handler))
+
+    if threading.current_thread() is not threading.main_thread() or get_handler(signal.SIGTERM) is not signal.SIG_DFL:
+        yield
+        return
+    set_handler(signal.SIGTERM, terminate)
+    signal.signal, signal.getsignal = set_for_program, lambda number: shown(get_handler(number))  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        signal.signal, signal.getsignal = set_handler, get_handler
+        if get_handler(signal.SIGTERM) is terminate:
+            set_handler(signal.SIGTERM, signal.SIG_DFL)
 
 
 def can_import(module: str) -> bool:
@@ -34,7 +72,7 @@ def run(
     main = sys.modules["__main__"] = ModuleType("__main__")
     threading.excepthook = _unless_enough
     try:
-        with watching as session:
+        with _sigterm_as_interrupt(), watching as session:
             try:
                 _execute(program, main)
             except SystemExit:
@@ -43,6 +81,9 @@ def run(
             _wait_as_python_would(process)
     except Enough:
         remarks.append(f"The script was stopped after {counted(session.updates, 'updates')}")
+    except Terminated:
+        status = TERMINATED
+        remarks.append("The script was ended by SIGTERM")
     except KeyboardInterrupt:
         status = INTERRUPTED
         remarks.append("The script was interrupted")

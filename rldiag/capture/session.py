@@ -81,6 +81,8 @@ class Session:
                 if self._is_guest and self._steps_with_no_env and not self.updates:
                     self._loop.feed.idle = False
                     self._loop.feed.expect(NO_ENV_IN_THREAD, Rollout, Targets)
+        if isinstance(error, KeyboardInterrupt) and self._torch is not None:
+            self._torch.tracer.restore_gradient_mode()
         self._outside = self._torch = self._told = None
 
     def _attach_to_torch(self) -> None:

@@ -1,1 +1,5 @@
-"""Broken and fixed pairs, built from the real libraries, for the notebooks, tests and benchmarks."""
+"""Broken and fixed pairs, for the tests, the notebooks and the scoreboard."""
+
+from rldiag.cases import scratch
+
+scratch.leave_no_empty_folders()

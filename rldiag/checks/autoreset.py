@@ -13,7 +13,9 @@ AUTORESET_STEP_STORED = Fault(
     "error",
     "resets",
     harm="The learner is taught that an ignored action leads from one episode's end to the next one's start.",
-    fix="drop or mask the row after each ending, or make the vector env with autoreset_mode=AutoresetMode.SAME_STEP",
+    fix="drop or mask the row after each ending. Or reset in the same step, and take the final observation from "
+    "infos['final_obs']: SyncVectorEnv(makers, autoreset_mode='SameStep'), or make_vec(id, n, "
+    "vectorization_mode='sync', vector_kwargs={'autoreset_mode': 'SameStep'})",
     unless="",
     notebook="09_your_own_loop",
 )

@@ -9,7 +9,7 @@ from typing import Any, Literal, TypeVar
 
 from rldiag import checks
 from rldiag.evidence.feed import STAGES, Stage
-from rldiag.findings import SEVERITIES, Fault
+from rldiag.findings import AS_FIRST_DECLARED, SEVERITIES, Fault
 
 Examine = TypeVar("Examine", bound=Callable[..., Any])
 Takes = Literal["each", "batches", "all"]
@@ -59,6 +59,6 @@ def all_checks() -> list[Check]:
 
 def faults() -> dict[str, Fault]:
     """By code, in the notebooks' order."""
-    found = {fault.code: fault for check in all_checks() for fault in check.faults}.values()
+    found = {fault.code: AS_FIRST_DECLARED[fault.code] for check in all_checks() for fault in check.faults}.values()
     ordered = sorted(found, key=lambda fault: (fault.notebook, SEVERITIES.index(fault.severity), fault.code))
     return {fault.code: fault for fault in ordered}

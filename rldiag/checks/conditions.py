@@ -19,7 +19,8 @@ NORM_STATS_MISSING = Fault(
     "error",
     "evaluated observations",
     harm="The policy's inputs are on another scale than the one it learned, so it acts as if somewhere else.",
-    fix="save the statistics with the weights, env.save(path), and evaluate on VecNormalize.load(path, eval_env)",
+    fix="save the statistics with the weights, env.save(path); then evaluate with them frozen: "
+    "eval_env = VecNormalize.load(path, eval_env); eval_env.training = eval_env.norm_reward = False",
     unless="",
     notebook="08_eval_vs_training",
     within="for",
@@ -29,7 +30,7 @@ NORM_STATS_UPDATE_IN_EVAL = Fault(
     "warning",
     "normalised evaluation steps",
     harm="The same state looks different as evaluation goes on, so a score depends on what was played before it.",
-    fix="set eval_env.training = False",
+    fix="freeze the VecNormalize itself, under whatever wraps it: unwrap_vec_normalize(eval_env).training = False",
     unless="you adapt to a new env at test time on purpose",
     notebook="08_eval_vs_training",
 )
@@ -51,6 +52,10 @@ EVAL_ACTION_MODE = Fault(
     unless="you will deploy the policy in the mode that you evaluate",
     notebook="08_eval_vs_training",
 )
+CHANGE_THE_SCORE = {
+    *(fault.code for fault in (NORM_STATS_MISSING, NORM_STATS_UPDATE_IN_EVAL, MASK_LOST_IN_EVAL)),
+    *("norm-stats-wrong-checkpoint", "recurrent-state-dropped", "recurrent-state-not-reset", "load-discarded"),
+}
 # In standard deviations. Statistics that are a little older than the weights stay below it.
 MAX_MEAN_SHIFT = 0.1
 # The fixes where each env has a normalising wrapper of its own.
@@ -189,7 +194,9 @@ def examine_modes(tallies: Sequence[ActionModes], ledger: Ledger) -> None:
     (modes,) = tallies
     ledger.examined(EVAL_ACTION_MODE, modes.steps)
     if modes.deterministic:
-        rows = [(how, *score) for how, score in modes.scores.items()]
+        # Beside another fault of the evaluation, no gap between scores is known to be the actions' doing.
+        is_confounded = any(code in CHANGE_THE_SCORE for code in ledger.sightings)
+        rows = [(how, *score) for how, score in modes.scores.items() if not is_confounded]
         scores = "; ".join(f"{brief(mean)} {how} ({counted(number, 'episodes')})" for how, mean, number in rows)
         evidence = pd.DataFrame(rows, columns=["actions", "mean_return", "episodes"])
         summary, details = "training samples its actions, and evaluation is deterministic", {"scores": scores}

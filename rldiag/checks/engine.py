@@ -27,7 +27,6 @@ class Engine(Feed):
     def __init__(self, recording: Recording, subject: str = "") -> None:
         super().__init__(recording.budget_bytes)
         self.subject, self._recording, self._learner = subject, recording, Learner(self.outcome)
-        recording.learners.append(self._learner)
         self._ledger, self._counter = Ledger(self.seen, self.remarks), MistakeCounter()
         self._examiners = {
             check: check.examine() if isinstance(check.examine, type) else check.examine for check in all_checks()
@@ -37,6 +36,7 @@ class Engine(Feed):
         self._compared: set[Check] = set()
         self._failed: dict[Check, str] = {}  # the part of `_crashes` that each is
         self._pieces = self._held_steps = self._held_bytes = 0
+        recording.learners.append(self._learner)  # Last, so that an interrupt leaves none half made.
 
     def count_mistakes(self, rollout: Rollout, most: int) -> int | None:
         return self._counter.count(rollout, most)

@@ -11,7 +11,10 @@ from rldiag.evidence.arrays import brief
 from rldiag.evidence.logged import EvaluationLog, LoggedEvaluation
 from rldiag.findings import Fault, counted
 
-_DUMP = "call logger.dump(num_timesteps) right after recording an evaluation"
+_DUMP = (
+    "right after recording an evaluation, add logger.record('time/total_timesteps', num_timesteps, "
+    "exclude='tensorboard'); logger.dump(num_timesteps)"
+)
 EVAL_STEP_DRIFT = Fault(
     "eval-step-drift",
     "warning",

@@ -15,8 +15,9 @@ STEP_AXIS_RESTARTS = Fault(
     "step-axis-restarts",
     "warning",
     "files with steps",
-    harm="TensorBoard draws the runs as one line that doubles back, and a mean by step mixes them.",
-    fix="give each run its own folder; to go on with a run, call learn(..., reset_num_timesteps=False)",
+    harm="TensorBoard hides the earlier points from that step on, and other readers mix the runs.",
+    fix="give each run its own folder. To go on with a run, call learn(..., reset_num_timesteps=False); to go back to "
+    "an earlier checkpoint, pass its step as SummaryWriter's purge_step",
     unless="you resumed from an earlier checkpoint, or count this tag's steps within an episode",
     notebook="02_eval_step_drift",
     within="in",
@@ -26,7 +27,7 @@ LOG_DAMAGED = Fault(
     "warning",
     "records",
     harm="Some readers stop at the first bad record without a word, so the run seems to end there.",
-    fix="copy the file again from where it was written; every other record has been read, and is in rldiag.load",
+    fix="copy the file again from where it was written; every other record has been read",
     unless="the run is still writing its last line",
     notebook="05_rllib_episode_returns",
 )

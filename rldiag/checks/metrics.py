@@ -36,7 +36,7 @@ METRIC_STEP_DRIFT = Fault(
     "note",
     "written values",
     harm="A value appears at the step of the next dump. SB3's train/* keys always do; training is unaffected.",
-    fix="none is needed; for a key of your own, logger.dump(num_timesteps) writes it at once",
+    fix="none is needed; for a key of your own, record 'time/total_timesteps' with it, and dump",
     unless="you allow for the lag when you set two curves side by side",
     notebook="02_eval_step_drift",
     within="for",
@@ -48,7 +48,7 @@ MIN_READINGS = 2
 @check("logging", LoggedValue, {METRIC_OVERWRITTEN: NOT_YOURS, METRIC_STEP_DRIFT: ""}, takes="batches")
 def examine(values: Sequence[LoggedValue], ledger: Ledger) -> None:
     """Of values whose fate is settled. One that was replaced by an equal value isn't among them."""
-    users = [value for value in values if value.users]
+    users = [value for value in values if value.users and value.fate != "never written"]
     written = [value for value in values if value.written_step is not None]
     ledger.examined(METRIC_OVERWRITTEN, len(users))
     ledger.examined(METRIC_STEP_DRIFT, len(written))

@@ -3,12 +3,13 @@
 Samples are compared with the one-step rows that they are built from, so a fault in those isn't found twice.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
 
-from rldiag.checks.advantages.mistakes import DISCOUNT_MISMATCH, UNEXPLAINED_MISMATCH
+from rldiag.checks.advantages import mistakes
+from rldiag.checks.advantages.mistakes import UNEXPLAINED_MISMATCH
 from rldiag.checks.catalog import check
 from rldiag.checks.cells import Cells
 from rldiag.checks.ledger import Ledger, Sighting
@@ -21,10 +22,16 @@ NSTEP_CROSSES_BOUNDARY = Fault(
     "warning",
     "episode ends and resets",
     harm="The last steps of one episode are credited with the rewards and the value of the next.",
-    fix="resume with reset_num_timesteps=False; or, before a learn that resets, mark the newest row: "
+    fix="before a learn that resets the env, as one does after a load or with reset_num_timesteps=True, mark the "
+    "newest row as cut short: "
     "buffer.timeouts[buffer.pos - 1] += 1 - buffer.dones[buffer.pos - 1]; buffer.dones[buffer.pos - 1] = 1",
     unless="the few rows before one reset are too small a part of your buffer to matter",
     notebook="07_silent_today",
+)
+DISCOUNT_MISMATCH = replace(
+    mistakes.DISCOUNT_MISMATCH,
+    fix="the n-step buffer keeps a gamma of its own, which a later change of the model's doesn't reach: set "
+    "model.replay_buffer.gamma = model.gamma",
 )
 MAX_SPAN = 256
 

@@ -37,7 +37,8 @@ TRANSITION_DROPPED = Fault(
     "warning",
     "resumptions",
     harm="One row joins an old observation to another step's outcome, and an ending in between is lost.",
-    fix="end learn by its budget and not through a callback, or set model._last_obs = None before you resume",
+    fix="let learn end by its budget, since the step on which a callback stops it is never stored: call it for short "
+    "stretches with reset_num_timesteps=False, and test your condition between them. Leave the env alone meanwhile",
     unless="one wrong row for each resumption is a price that you accept",
     notebook="07_silent_today",
 )

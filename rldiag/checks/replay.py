@@ -49,6 +49,14 @@ FLAG_FAULTS = {
 BY_CONTENT = "the memory's columns are known only by their content, so a wrong one would just not be recognised"
 CUT_OFF = "a cut-off episode is sampled as finished, with no bootstrap,"
 RESET_STORED = "the stored next observation is the next episode's first observation"
+TIMEOUTS_FIX = (
+    "sample a time limit as not terminal, so that it is bootstrapped: in SB3's buffer, leave "
+    "handle_timeout_termination=True"
+)
+SHARED_ROWS_FIX = (
+    "a buffer that saves memory has no room for a final observation to bootstrap from, so build the model with "
+    "optimize_memory_usage=False, and leave handle_timeout_termination=True"
+)
 PROOF = "replaying this mistake reproduces what sampling gives"
 
 
@@ -188,7 +196,8 @@ def examine_flags(steps: Transitions, ledger: Ledger) -> None:
     if stray:
         summary = "a sample's done flag isn't the env's, and no known mistake reproduces it,"
         return cells.enter(UNEXPLAINED_MISMATCH, summary, wrong, *words)
-    cells.enter(TRUNCATION_AS_TERMINATION, CUT_OFF, wrong & steps.timed_out, *words)
+    fault = replace(TRUNCATION_AS_TERMINATION, fix=SHARED_ROWS_FIX if steps.shares_rows else TIMEOUTS_FIX)
+    cells.enter(fault, CUT_OFF, wrong & steps.timed_out, *words)
     cells.enter(TERMINATION_BOOTSTRAPPED, "a true ending is sampled as going on", wrong & steps.terminated, *words)
 
 

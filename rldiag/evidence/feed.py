@@ -60,8 +60,15 @@ class Feed(ABC):
         return Guard(self, part, kinds)
 
     def crashed(self, part: str, error: Exception, *kinds: type) -> None:
-        if part not in self._crashes:
+        if _follows_an_interrupt(error):
+            self.remark(f"The interrupt came in the middle of {part}, so the last steps may not have been checked")
+        elif part not in self._crashes:
             self._crashes[part] = f"{type(error).__name__}: {error}", "".join(traceback.format_exception(error)), kinds
+
+
+def _follows_an_interrupt(error: BaseException | None) -> bool:
+    """It can leave a tap halfway through a step."""
+    return error is not None and (isinstance(error, KeyboardInterrupt) or _follows_an_interrupt(error.__context__))
 
 
 @dataclass(slots=True)

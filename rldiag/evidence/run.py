@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from rldiag.evidence.arrays import Array
+from rldiag.evidence.text import printable
 
 Folder = tuple[str, ...]  # under the path that was loaded
 Result = TypeVar("Result")
@@ -61,6 +62,7 @@ class Run:
     _best_models: list[BestModel] = field(default_factory=list)
     _settings: list[dict[str, str]] = field(default_factory=list)  # those that the logs themselves hold
     _settings_files: dict[str, Path] = field(default_factory=dict)  # read only to compare two runs
+    _paths: list[Path] = field(default_factory=list)  # of the files that it came from
     _results: dict[Any, Any] = field(default_factory=dict)
 
     def _derived(self, work: Callable[["Run"], Result]) -> Result:
@@ -87,7 +89,7 @@ class Run:
     def __repr__(self) -> str:
         counts = {**self.tally(), **({"damaged places": len(self.damage)} if len(self.damage) else {})}
         held = ", ".join(f"{unit}: {number:,}" for unit, number in counts.items())
-        return "\n".join([f"<Run of {held or 'nothing'}>", *self.notes])
+        return "\n".join([f"<Run of {held or 'nothing'}>", *map(printable, self.notes)])
 
 
 def _curves_of(run: Run) -> dict[str, dict[str, Curve]]:

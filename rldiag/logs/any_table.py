@@ -116,7 +116,8 @@ class _Reading:
         ):
             short = name.removeprefix(schema.EPISODE_PREFIX)
             table[f"info/{short}" if short in schema.EPISODES else short] = cells.typed(self._columns[name])
-        return table[[cells.number(cell) is not None for cell in self._columns[reward]]]
+        is_sparse = bool(own) or self._episode is None
+        return table[[not is_sparse or cells.number(cell) is not None for cell in self._columns[reward]]]
 
     @property
     def _begins_the_run(self) -> bool:

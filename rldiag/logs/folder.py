@@ -88,6 +88,7 @@ def _with_companions(run: Run, found: Found, files: dict[PurePosixPath, Contents
         run.notes.append(
             f"Other tables were seen and not read: {companions.listed(tables)}. To read one, give its own path"
         )
+    run._paths = [path for name, path in found.items() if name in files or not formats.may_be_a_log(path)]
     for name, path in found.items():
         if path.name == companions.BEST_MODEL:
             run._best_models.append(BestModel(str(name), name.parent.parts, companions.steps_of_model(path)))

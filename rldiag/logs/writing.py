@@ -11,11 +11,14 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 
 from rldiag.evidence.run import EPISODE_PREFIX
 
+_BREAK = "\r\n\U0010fffd"
 _NOT_MEASURES = ["episode", "step", "wall_time", "iteration", "iteration_step"]
 
 
 def as_csv(episodes: pd.DataFrame) -> str:
-    return episodes.map(_inert).rename(columns=_inert).to_csv(index=False, lineterminator="\n")
+    # A cell is quoted only for the characters of the line break, so that has both until the cells are written.
+    text = episodes.map(_inert).rename(columns=_inert).to_csv(index=False, lineterminator=_BREAK)
+    return text.replace(_BREAK, "\n")
 
 
 def _inert(cell: object) -> object:

@@ -123,15 +123,15 @@ def _stand_in(model: Any) -> Any:
     model.set_logger(Logger(None, []))
     if (buffer := getattr(model, "rollout_buffer", None)) is not None:
         model.n_steps = min(model.n_steps, ROLLOUT_STEPS)
-        model.rollout_buffer = _emptied(buffer, model.n_steps)
+        model.rollout_buffer = emptied(buffer, model.n_steps)
         if hasattr(buffer, "hidden_state_shape"):
             model.rollout_buffer.hidden_state_shape = (model.n_steps, *buffer.hidden_state_shape[1:])
     if (buffer := getattr(model, "replay_buffer", None)) is not None:
-        model.replay_buffer = _emptied(buffer, min(buffer.buffer_size, MAX_STEPS + 2 * ROLLOUT_STEPS))
+        model.replay_buffer = emptied(buffer, min(buffer.buffer_size, MAX_STEPS + 2 * ROLLOUT_STEPS))
     return model
 
 
-def _emptied(buffer: Any, rows: int) -> Any:
+def emptied(buffer: Any, rows: int) -> Any:
     def blank(array: Any) -> Any:
         if torch.is_tensor(array):
             return array.new_zeros((rows, *array.shape[1:]))

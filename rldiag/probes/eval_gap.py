@@ -47,7 +47,7 @@ def measure(
     with generators.global_states_kept(), policy_kept(model.policy), ExitStack() as stack:
         reached = {id(env): env for env in (evaluation, training) if env is not None}
         arenas = {key: stack.enter_context(_arena(env, model)) for key, env in reached.items()}
-        bar = stack.enter_context(tqdm(desc="check_eval", unit=" episodes", delay=3, leave=False))
+        bar = stack.enter_context(tqdm(desc="check_eval", unit=" episodes", delay=3, leave=False, disable=None))
         runner = EpisodeRunner(stand_in, progress=bar.update, **options)
         try:
             gap = GapMeter(runner, feed, arenas.get(id(training)), arenas[id(evaluation)]).run(

@@ -12,7 +12,8 @@ import ipywidgets as widgets
 from IPython.display import display
 from matplotlib.ticker import MaxNLocator
 
-from rldiag.views import style
+from rldiag.views import stills, style
+from rldiag.views.templating import fill
 
 # Drawing would otherwise be most of a toy run's time.
 WORK_PER_DRAWING = 3
@@ -112,7 +113,10 @@ class Explorer:
         except Exception:
             self.problem.value = f"<pre>{html.escape(traceback.format_exc())}</pre>"
 
-    def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
+    def _ipython_display_(self) -> None:
         settings = ", ".join(f"{name}={control.value}" for name, control in self.controls.items())
-        png = base64.b64encode(self.image.value).decode()
-        return {**self.widget._repr_mimebundle_(), "text/plain": f"Figure for {settings}", "image/png": png}
+        png, title = base64.b64encode(self.image.value).decode(), f"Figure for {settings}"
+        page = fill(
+            "still.html", title=title, png=png, width=840, rows="", caption="Run this cell to get the controls."
+        )
+        stills.show(self.widget, {"text/plain": title, "image/png": png, "text/html": page})

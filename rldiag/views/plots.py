@@ -41,6 +41,7 @@ def timeline(title: str, **runs: Sequence[tuple[int, int | None]]) -> style.Pict
             axes.plot(lost, np.ones(len(lost)), **style.line("broken", linestyle=""))
         axes.set_yticks([0, 1], ["logged at", "ran at"])
         axes.set_ylim(-0.2, 1.2)
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         style.finish(axes, f"{role}: {len(lost)} of {len(pairs)} lost" + (" (×)" if lost else ""), "training step")
     picture = style.picture_of(row[0])
     picture.suptitle(style.plain(title), x=0.01, ha="left", fontsize=12)

@@ -3,7 +3,8 @@
 from itertools import groupby
 
 from rldiag.evidence.feed import STAGES
-from rldiag.findings import SEVERITIES, Crashed, Outcome, Passed, counted, labelled
+from rldiag.evidence.text import printable
+from rldiag.findings import SEVERITIES, Crashed, Finding, Outcome, Passed, counted, labelled
 from rldiag.verdicts import Verdicts
 
 
@@ -11,10 +12,15 @@ def render(verdicts: Verdicts, preface: str) -> str:
     """Of several learners, those that are ok take a line each."""
     whole, parts = verdicts.whole(), verdicts.several()
     if not parts:
-        return "\n\n".join(filter(None, [opening(whole), preface, _body(whole)]))
-    overview = [headline(whole), *(labelled("also", f"{remark}.") for remark in whole.remarks)]
+        return "\n\n".join(filter(None, [opening(whole), printable(preface), _body(whole)]))
+    overview = [
+        opening(whole) if verdicts.required else headline(whole),
+        *(labelled("also", f"{remark}.") for remark in whole.remarks),
+    ]
     overview += [f"  {headline(part)}" for part in parts]
-    return "\n\n".join(["\n".join(overview), *(f"{opening(part)}\n\n{_body(part)}" for part in parts if not part.ok)])
+    return "\n\n".join(
+        ["\n".join(overview), *(f"{opening(part)}\n\n{_body(part)}" for part in parts if not part.ok or part.ignored)]
+    )
 
 
 def headline(outcome: Outcome) -> str:
@@ -24,7 +30,8 @@ def headline(outcome: Outcome) -> str:
     missing = ", ".join(stage for stage in STAGES if stage in outcome.not_examined)
     stages = f"Examined: {', '.join(outcome.examined) or 'no stage'}." + f" Not examined: {missing}." * bool(missing)
     result = f"FAILED ({', '.join(faults)})" if faults else result
-    return f"{result}: {outcome.subject}. {stages}"
+    result += f" ({len(outcome.ignored)} ignored)" * bool(outcome.ignored)
+    return printable(f"{result}: {outcome.subject}. {stages}")
 
 
 def opening(outcome: Outcome) -> str:
@@ -33,12 +40,22 @@ def opening(outcome: Outcome) -> str:
 
 def _body(outcome: Outcome) -> str:
     lines = [summary(outcome)]
+    lines += [labelled("ignored", f"{finding.code}: {finding.message}") for finding in outcome.ignored]
     lines += [labelled("crashed", f"{codes}: {crash.error}") for codes, crash in crashes(outcome).items()]
     lines += [labelled("also", f"{remark}.") for remark in outcome.remarks]
     if outcome.passed:
         lines.append(labelled("passed", ", ".join(f"{passed.code} ({amount(passed)})" for passed in outcome.passed)))
     lines += [labelled("skipped", f"{codes}: {reason}") for reason, codes in skips_by_reason(outcome).items()]
-    return "\n\n".join([*map(str, outcome.findings), "\n".join(lines)])
+    # Notes come last, so that a healthy run reads as healthy at a glance.
+    return "\n\n".join([*map(str, faults(outcome)), "\n".join(lines), *map(str, notes(outcome))])
+
+
+def faults(outcome: Outcome) -> list[Finding]:
+    return [finding for finding in outcome.findings if finding.severity != "note"]
+
+
+def notes(outcome: Outcome) -> list[Finding]:
+    return [finding for finding in outcome.findings if finding.severity == "note"]
 
 
 def crashes(outcome: Outcome) -> dict[str, Crashed]:
@@ -52,13 +69,13 @@ def amount(passed: Passed) -> str:
 
 
 def summary(outcome: Outcome) -> str:
-    notes = sum(finding.severity == "note" for finding in outcome.findings)
-    tallies = [f"{len(outcome.findings) - notes} failed"]
-    tallies += [counted(notes, "notes")] if notes else []
+    tallies = [f"{len(faults(outcome))} failed"]
+    tallies += [f"{len(outcome.ignored)} ignored"] if outcome.ignored else []
+    tallies += [counted(len(notes(outcome)), "notes")] if notes(outcome) else []
     tallies += [f"{len(outcome.passed)} passed", f"{sum(skip.applies for skip in outcome.skipped)} skipped"]
     tallies += [f"{len(outcome.crashed)} crashed"] if outcome.crashed else []
     seen = ", ".join(counted(number, unit) for unit, number in outcome.seen.items())
-    if not outcome.findings and not outcome.passed:
+    if not (outcome.findings or outcome.passed or outcome.ignored):
         return f"Nothing could be examined{f' in {seen}' if seen else ''}: {', '.join(tallies)}."
     return f"Checked{f' {seen}' if seen else ''}: {', '.join(tallies)}."
 

@@ -13,7 +13,6 @@ from rldiag.views.sheets import binders_of
 from rldiag.views.style import Picture
 from rldiag.views.templating import fill
 
-EVIDENCE_ROWS = 20
 MAX_CURVES = 2
 
 
@@ -25,7 +24,7 @@ def render(verdicts: Verdicts, evidence: Recording | Run, preface: Callable[[Ano
         pictures, stills, recorded_with = [], list(_stills(evidence, hide)), evidence.versions
     return fill(
         "page.html",
-        report=report_page.render(hide(verdicts), preface(hide), EVIDENCE_ROWS, unfolded=True),
+        report=report_page.render(hide(verdicts), preface(hide), stands_alone=True),
         pictures=[picture.as_base64() for picture in pictures],
         stills=stills,
         versions=recorded_with or versions.installed(),

@@ -15,7 +15,8 @@ import numpy as np
 from matplotlib.ticker import MaxNLocator
 
 from rldiag.evidence.arrays import Array
-from rldiag.views import style
+from rldiag.evidence.text import printable
+from rldiag.views import stills, style
 from rldiag.views.sheets.sheet import Binder, Sheet
 from rldiag.views.templating import fill
 
@@ -98,7 +99,10 @@ class Stepper:
             for name, choice in self.choices.items():
                 choice.layout.display = None if name in binder.axes else "none"
             for place, axis in enumerate(binder.axes):
-                self.choices[axis].options = sorted({page[place] for page in binder.pages})
+                numbers = sorted({page[place] for page in binder.pages})
+                self.choices[axis].options = (
+                    list(zip(binder.labels, numbers, strict=True)) if binder.labels else numbers
+                )
                 self.choices[axis].value = page[place]
             self.slider.max = self.play.max = len(sheet.endings) - 1
             self.slider.value = self.play.value = sheet.opening_row
@@ -122,17 +126,19 @@ class Stepper:
         self.slider.value = int(rows[np.searchsorted(rows, self.slider.value, side="right") % len(rows)])
 
     def __repr__(self) -> str:
-        return "\n".join([f"{self._sheet.title}.", *self._sheet.explain(self.slider.value)])
+        return printable("\n".join([f"{self._sheet.title}.", *self._sheet.explain(self.slider.value)]))
+
+    def _still(self) -> dict[str, Any]:
+        png = picture(self._sheet, self.slider.value).as_base64()
+        html = _still(self._sheet, self.slider.value, png, "Run this cell to get the slider.")
+        return {"text/plain": repr(self), "image/png": png, "text/html": html}
+
+    def _ipython_display_(self) -> None:
+        stills.show(self.widget, self._still())
 
     def _repr_mimebundle_(self, **kwargs: Any) -> dict[str, Any]:
-        """The widget, and a still of it for readers with no kernel."""
-        png = picture(self._sheet, self.slider.value).as_base64()
-        return {
-            **self.widget._repr_mimebundle_(),
-            "text/plain": repr(self),
-            "image/png": png,
-            "text/html": _still(self._sheet, self.slider.value, png, "Run this cell to get the slider."),
-        }
+        """Both in one, for whoever asks in this way."""
+        return {**self.widget._repr_mimebundle_(), **self._still()}
 
 
 def still(sheet: Sheet, row: int) -> str:

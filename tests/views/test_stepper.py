@@ -1,18 +1,24 @@
+import html
 import re
 
 import ipywidgets
+import numpy as np
 import pytest
-from helpers import small_ppo, watched
+from gymnasium import spaces
+from helpers import Calls, small_ppo
 from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from worlds import VECTOR, Noise
 
 import rldiag
 from rldiag.cases.catalog import CASES
 from rldiag.cases.editing import edited
 from rldiag.cases.stock import OneArray
-from rldiag.cases.training import small_dqn, with_constant_critic
+from rldiag.cases.training import small_dqn, watched, with_constant_critic
 from rldiag.envs import Counter, Scripted
 from rldiag.views import plots
 from rldiag.views.live import Explorer
+from rldiag.views.stepper import picture
 
 Shifted = edited(PPO, "collect_rollouts", "self._last_episode_starts,", "dones,")
 
@@ -97,3 +103,35 @@ def test_copies_of_the_released_notebooks_still_find_their_names():
 
     assert look.style("truth")["color"] == look.ROLES["truth"]["color"]
     assert look.picture_of(look.finish(look.new_axes()[0], "title"))._repr_png_()
+
+
+def test_the_entry_that_differs_is_shown_by_its_key():
+    def spoil(callback):
+        callback.model.rollout_buffer.observations["b"][5, 0, 2] += 0.5
+
+    model = small_ppo(make_vec_env(lambda: Noise(spaces.Dict(a=VECTOR, b=VECTOR))), policy="MultiInputPolicy")
+    stepper = rldiag.step_through(watched(model, 16, callback=Calls(rollout_end=spoil)))
+    assert stepper.slider.value == 5 and "obs['b'][2]" in html.unescape(stepper.table.value)
+    assert "stored obs: a=[" in repr(stepper)
+
+
+def test_lines_that_nearly_coincide_are_drawn_as_their_difference():
+    model = small_ppo()
+    model.gamma = 0.89
+    stepper = rldiag.step_through(watched(model, 32))
+    assert picture(stepper._sheet).axes[0].get_ylabel() == "stored − truth"
+
+
+def test_the_true_state_is_never_a_contaminated_one():
+    (case,) = (case for case in CASES if case.codes == {"recurrent-state-not-reset"})
+    sheet = rldiag.step_through(case.record(True))._sheet
+    truth, row = picture(sheet).axes[0].lines[0].get_ydata(), sheet.opening_row
+    assert truth[row] == 0 and np.isnan(truth[row + 1]) and "follows from a wrong one" in sheet.explain(row + 1)[1]
+
+
+def test_keys_are_named_and_a_value_that_was_never_dumped_is_shown():
+    def record(callback):
+        callback.logger.record("late", 2.5)
+
+    stepper = rldiag.step_through(watched(small_ppo(), 32, callback=Calls(training_end=record)))
+    assert stepper.choices["key"].label == "late" and "never written" in stepper.table.value

@@ -41,7 +41,8 @@ class LoggerTap:
 
     def called(self, method: str, logger: Logger, args: Any, kwargs: Any) -> None:
         if logger is not self._logger:
-            self._logger, self._pending = logger, {}  # learn() made a new logger, and dropped the old one's.
+            self.close()  # learn() made a new logger, and dropped what the old one held.
+            self._logger = logger
         try:
             if method == "dump":
                 self._dumped(logger, int(next(iter(args), kwargs.get("step", 0))))
@@ -50,6 +51,11 @@ class LoggerTap:
                 self._note(key, value, averaged=method == "record_mean")
         except Exception as error:
             self._feed.crashed("recording the logger", error, LoggedValue, EvaluationLog, Readings)
+
+    def close(self) -> None:
+        pending, self._pending = self._pending, {}
+        for value in (value for values in pending.values() for value in values if value.users):
+            self._feed.add(value)
 
     def _dumped(self, logger: Logger, step: int) -> None:
         pending, self._pending = self._pending, {}

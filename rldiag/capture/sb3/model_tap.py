@@ -132,6 +132,7 @@ class ModelTap:
         with self.feed.guarded("recording an evaluation"):
             self.conditions.close()
         self.course.close()
+        self.logger.close()
         self.feed.catch_up()
 
     def _training_env(self, model: Any) -> TrainingEnv:

@@ -1,5 +1,6 @@
 """Gather an on-policy learner's steps into rollouts, by what its buffer does, and follow each to its update."""
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -55,6 +56,8 @@ class RolloutTap:
         if self._rows and self._truth is None and not self._rollouts and "targets" not in self._feed.disclaimed:
             reason = f"training stopped after {len(self._rows):,} steps, before its first rollout was complete"
             self._feed.expect(f"{reason}. Let it reach an update, or call rldiag.check(model)", Rollout, LogProbs)
+        if isinstance(sys.exc_info()[1], KeyboardInterrupt):
+            self._truth = None  # Its advantages may not have been computed yet.
         self._close(training=True)
 
     def _asked(self, policy: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -39,7 +39,7 @@ class Tracer(TorchFunctionMode):
         self._differentiated = differentiated
         self._in_env, self._crashed, self._thread = in_env, crashed, thread
         self._opaque: tuple[Any, Pending | None] | None = None  # the module that is running
-        self._met_compiled = False
+        self._met_compiled, self._had_gradients = False, torch.is_grad_enabled()
         self._note = uncompiled(self._run)
         # A compiler starts again whenever these tables change, so each hook has one key for good.
         hooks = uncompiled(self._before_module), uncompiled(self._after_module)
@@ -68,6 +68,11 @@ class Tracer(TorchFunctionMode):
     def close(self) -> None:
         self.stop()
         self._unhook()
+
+    def restore_gradient_mode(self) -> None:
+        """The end of a `no_grad` block passes through this mode too, where an interrupt can stop it."""
+        self._enter_stack(False)
+        torch.set_grad_enabled(self._had_gradients)
 
     @contextmanager
     def lent_to(self, tape: Tape) -> Iterator[None]:

@@ -32,12 +32,17 @@ def _is_wrong(decision: Decision) -> bool:
 def _sheet(stream: list[Decision]) -> Sheet:
     wrong = np.array([_is_wrong(decision) for decision in stream])
     passed_back = np.array([decision.state == "returned" for decision in stream])
+    # From a wrong state, the rest of the episode's states are wrong too, and what they should have been isn't known.
+    inherits = np.zeros(len(stream), bool)
+    for row in range(1, len(stream)):
+        inherits[row] = not (stream[row].first_step or wrong[row]) and (wrong[row - 1] or inherits[row - 1])
+    is_spoiled = np.append(False, (wrong | inherits)[:-1]) & [not decision.first_step for decision in stream]
     columns = [
         Column(ENV, "obs", lambda row: brief(stream[row].observation)),
         Column(ENV, "first", lambda row: yes_no(stream[row].first_step)),
         Column(ENV, "action", lambda row: brief(stream[row].action)),
         Column(ENV, "reward", lambda row: brief(stream[row].reward)),
-        Column(GIVEN, "state", lambda row: STATE_WORDS[stream[row].state], wrong & ~passed_back),
+        Column(GIVEN, "state", lambda row: STATE_WORDS[stream[row].state], wrong & ~passed_back, inherits),
         Column(GIVEN, "episode_start", lambda row: str(stream[row].flagged), wrong & passed_back),
     ]
 
@@ -46,6 +51,8 @@ def _sheet(stream: list[Decision]) -> Sheet:
         place = "begins an episode" if decision.first_step else "is in mid-episode"
         wanted = "an empty memory" if decision.first_step else "the state that it last returned"
         verdict = "That is wrong." if wrong[row] else "That is right."
+        if inherits[row]:
+            verdict = "But that state follows from a wrong one, earlier in this episode."
         return [
             f"Row {row} {place}, so the policy should act from {wanted}.",
             f"It got {recurrent.given(decision)}. {verdict}",
@@ -54,7 +61,7 @@ def _sheet(stream: list[Decision]) -> Sheet:
     def draw(axes: Axes) -> None:
         rows = len(stream)
         wanted = [0.0 if decision.first_step else decision.returned_size for decision in stream]
-        axes.plot(wanted, label="truth", **style.line("truth", rows))
+        axes.plot(np.where(is_spoiled, np.nan, wanted), label="truth", **style.line("truth"))
         role = "broken" if wrong.any() else "fixed"
         axes.plot([decision.state_size for decision in stream], label="used", **style.line(role, rows))
         axes.set_ylabel("norm of the state")

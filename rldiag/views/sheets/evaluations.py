@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator
 
 from rldiag.evidence.arrays import brief
 from rldiag.evidence.logged import LoggedEvaluation
@@ -64,5 +65,6 @@ def _sheet(evaluations: Sequence[LoggedEvaluation]) -> Sheet:
         if lost.any():
             axes.plot(np.flatnonzero(lost), np.zeros(lost.sum()), label="lost", **style.line("broken", linestyle=""))
         axes.set_ylabel("steps late")
+        axes.yaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
 
     return Sheet("Logged step minus true step", columns, np.zeros(len(evaluations), dtype=bool), explain, draw)

@@ -13,7 +13,10 @@ from rldiag.views.sheets.sheet import Binder, Column, Sheet
 
 def binder(findings: Sequence[Finding]) -> Binder:
     pages: list[tuple[int, ...]] = [(place,) for place, finding in enumerate(findings) if len(finding.evidence)]
-    return Binder("findings", ("finding",), pages, lambda place: _sheet(findings[place]), next(iter(pages), None))
+    codes = [findings[place].code for (place,) in pages]
+    return Binder(
+        "findings", ("finding",), pages, lambda place: _sheet(findings[place]), next(iter(pages), None), codes
+    )
 
 
 def _sheet(finding: Finding) -> Sheet:

@@ -17,7 +17,7 @@ def binder(values: Sequence[LoggedValue], readings: Mapping[str, Sequence[Readin
     keys = list(dict.fromkeys(value.key for value in values))
     sheets = [_sheet(key, [value for value in values if value.key == key], readings.get(key, ())) for key in keys]
     first = next(((place,) for place, sheet in enumerate(sheets) if sheet.differences.any()), None)
-    return Binder("metrics", ("key",), [(place,) for place in range(len(keys))], sheets.__getitem__, first)
+    return Binder("metrics", ("key",), [(place,) for place in range(len(keys))], sheets.__getitem__, first, keys)
 
 
 def _sheet(key: str, values: list[LoggedValue], readings: Sequence[Reading]) -> Sheet:
@@ -38,6 +38,8 @@ def _sheet(key: str, values: list[LoggedValue], readings: Sequence[Reading]) -> 
             lines.append(
                 f"That was after the reset: as the episode ended, {reading.source} was {brief(reading.at_end)}."
             )
+        if value.fate == "never written":
+            return [*lines, "No dump came afterwards, so it was never written."]
         if lost[row]:
             return [*lines, "The key was recorded again before any dump, which replaced this value."]
         return [*lines, f"The next dump wrote it, at step {value.written_step:,}."]

@@ -15,9 +15,11 @@ from rldiag.evidence.rollout import Rollout
 from rldiag.returns import RIGHT
 from rldiag.views import style
 from rldiag.views.sheets.images import thumbnails
+from rldiag.views.sheets.observations import Entry
 from rldiag.views.sheets.sheet import Binder, Column, Sheet, yes_no
 
 TRUTH, STORED = "what the env did, and what follows", "what was stored"
+NEARLY_ALIKE = 0.2  # of the lines' range; closer than that, their difference is drawn
 
 
 @dataclass
@@ -91,28 +93,46 @@ def _sheet(rollout: Rollout, marks: Marks, env: int) -> Sheet:
     ]
     kept = [stored("advantage", of(rollout.advantages))]
     kept[0].inherits = marks.inherits[:, env]
+    entry, left_out = None, []
     if (buffer := rollout.buffer) is not None:
+        sides = (pick(parts, np.s_[:, env]) for parts in (buffer.env_observations, buffer.observations))
+        entry = Entry.of(next(sides), next(sides), marks.differs["observation"][:, env])
         truth[:0] = [
-            Column(TRUTH, "obs", lambda row: brief(pick(buffer.env_observations, (row, env)), 3)),
+            Column(TRUTH, entry.label("obs"), entry.text(0)),
             Column(TRUTH, "action", of(buffer.env_actions)),
             Column(TRUTH, "first", of(buffer.first_steps, yes_no)),
         ]
         kept[:0] = [
-            stored("obs", lambda row: brief(pick(buffer.observations, (row, env)), 3), "observation"),
+            stored(entry.label("obs"), entry.text(1), "observation"),
             stored("action", of(buffer.actions)),
             stored("ended" if marks.flags_mean_ended else "first", of(buffer.flags, yes_no), "flag"),
             stored("reward", of(buffer.rewards)),
             stored("value", of(buffer.values)),
         ]
+        # With these too, the table is wider than a notebook.
+        alike = {
+            "obs": not marks.differs["observation"][:, env].any(),
+            "action": not marks.differs["action"][:, env].any(),
+        }
+        alike["value"] = np.allclose(buffer.values[:, env], rollout.values[:, env], rtol=1e-4, atol=1e-6)
+        left_out = [name for name, is_alike in alike.items() if is_alike]
+        kept = [column for column in kept if column.label.partition("[")[0] not in left_out]
     if (overwritten := rollout.overwritten) is not None:
         kept.insert(-1, stored("final obs", lambda row: "overwritten" if overwritten[row, env] else "·"))
 
     def draw(axes: Axes) -> None:
         rows = len(rollout.rewards)
         role = "broken" if marks.differs["advantage"].any() else "fixed"
-        axes.plot(marks.right[:, env], label="truth", **style.line("truth", rows))
-        axes.plot(rollout.advantages[:, env], label="stored", **style.line(role, rows))
-        axes.set_ylabel("advantage")
+        right, kept = marks.right[:, env], rollout.advantages[:, env]
+        is_close = role == "broken" and np.nanmax(np.abs(kept - right), initial=0) < NEARLY_ALIKE * np.ptp(right)
+        axes.plot(right - right * is_close, label="truth", **style.line("truth", rows))
+        axes.plot(kept - right * is_close, label="stored", **style.line(role, rows))
+        axes.set_ylabel("stored − truth" if is_close else "advantage")
+
+    def explain(row: int) -> list[str]:
+        seen = entry.in_full("obs", row, marks.differs["observation"][row, env]) if entry else []
+        same = [f"Stored unchanged, and not shown twice: {', '.join(left_out)}."] if left_out else []
+        return [*_explain(rollout, marks, row, env), *seen, *same]
 
     def pictures(row: int) -> list[tuple[str, str]]:
         if buffer is None:
@@ -122,7 +142,7 @@ def _sheet(rollout: Rollout, marks: Marks, env: int) -> Sheet:
         )
 
     title, endings = f"Advantages in rollout {rollout.index}, env {env}", rollout.ended[:, env]
-    return Sheet(title, truth + kept, endings, lambda row: _explain(rollout, marks, row, env), draw, pictures)
+    return Sheet(title, truth + kept, endings, explain, draw, pictures)
 
 
 def _explain(rollout: Rollout, marks: Marks, row: int, env: int) -> list[str]:

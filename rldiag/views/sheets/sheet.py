@@ -1,6 +1,6 @@
 """What a stepper needs to know of any evidence."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -71,6 +71,7 @@ class Binder:
     pages: list[tuple[int, ...]]
     sheet: Callable[..., Sheet]  # takes a page
     first_difference: tuple[int, ...] | None  # a page
+    labels: Sequence[str] = ()  # of the pages, where there is one axis and it has names
 
     @property
     def opening_page(self) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ from rldiag.evidence.arrays import Array, Parts, brief, brief_apart, pick
 from rldiag.evidence.transitions import Transitions
 from rldiag.views import style
 from rldiag.views.sheets.images import thumbnails
+from rldiag.views.sheets.observations import Entry
 from rldiag.views.sheets.sheet import Binder, Column, Sheet, yes_no
 
 TRUTH, STORED = "what the env did", "what sampling gives"
@@ -37,17 +38,22 @@ def _sheet(steps: Transitions, marks: dict[str, Array], env: int) -> Sheet:
         parts = held if isinstance(held, dict) else {"": held}
         return lambda row: brief(pick(parts, (row, env)), 3)
 
+    def entry(truth: Parts, kept: Parts, name: str) -> Entry:
+        return Entry.of(pick(truth, np.s_[:, env]), pick(kept, np.s_[:, env]), marks[name][:, env])
+
     stored = steps.stored
+    now = entry(steps.observations, stored.observations, "observation")
+    after = entry(steps.next_observations, stored.next_observations, "next observation")
     columns = [
-        Column(TRUTH, "obs", of(steps.observations)),
+        Column(TRUTH, now.label("obs"), now.text(0)),
         Column(TRUTH, "action", of(steps.actions)),
         Column(TRUTH, "reward", of(steps.rewards)),
-        Column(TRUTH, "next obs", of(steps.next_observations)),
+        Column(TRUTH, after.label("next obs"), after.text(0)),
         Column(TRUTH, "ending", lambda row: steps.ending(row, env) or "·"),
-        Column(STORED, "obs", of(stored.observations), marks["observation"][:, env]),
+        Column(STORED, now.label("obs"), now.text(1), marks["observation"][:, env]),
         Column(STORED, "action", of(stored.actions), marks["action"][:, env]),
         Column(STORED, "reward", of(stored.rewards), marks["reward"][:, env]),
-        Column(STORED, "next obs", of(stored.next_observations), marks["next observation"][:, env]),
+        Column(STORED, after.label("next obs"), after.text(1), marks["next observation"][:, env]),
         Column(STORED, "terminal", lambda row: yes_no(stored.terminal[row, env]), marks["terminal"][:, env]),
     ]
     for place, name in enumerate(marks, 5):
@@ -76,24 +82,26 @@ def _sheet(steps: Transitions, marks: dict[str, Array], env: int) -> Sheet:
             f"right target   = {target(steps.rewards[at] * steps.reward_scale, steps.terminated[at], true)}",
             f"sampled target = {'not read' if set(steps.unread) - {'action'} else sampled}",
             f"What differs: {', '.join(wrong)}." if wrong else verdict,
+            *now.in_full("obs", row, "observation" in wrong),
+            *after.in_full("next obs", row, "next observation" in wrong),
         ]
 
     def draw(axes: Axes) -> None:
         name = next((name for name, cells in marks.items() if cells[:, env].any()), "")
         pairs = {
-            "observation": (steps.observations, stored.observations),
-            "action": ({"": steps.actions}, {"": stored.actions}),
-            "next observation": (steps.next_observations, stored.next_observations),
-            "terminal": ({"": steps.terminated}, {"": stored.terminal}),
+            "observation": (now.label("obs"), now.line(0), now.line(1)),
+            "action": ("action", steps.actions[:, env], stored.actions[:, env]),
+            "next observation": (after.label("next obs"), after.line(0), after.line(1)),
+            "terminal": ("terminal", steps.terminated[:, env], stored.terminal[:, env]),
         }
-        lines = pairs.get(name, ({"": steps.rewards * steps.reward_scale}, {"": stored.rewards}))
-        for label, role, parts in zip(
+        title, *lines = pairs.get(name, ("reward", steps.rewards[:, env] * steps.reward_scale, stored.rewards[:, env]))
+        for label, role, line in zip(
             ("truth", "sampled"), ("truth", "broken" if name else "fixed"), lines, strict=True
         ):
-            flat = np.hstack([part[:, env].reshape(len(part), -1) for part in parts.values()])
+            flat = np.reshape(line, (len(line), -1))
             if label == "truth" or (name or "reward") not in steps.unread:
                 axes.plot(flat.mean(axis=1), label=label, **style.line(role, len(flat)))
-        axes.set_ylabel((name or "reward") + (" (mean)" if flat.shape[1] > 1 else ""))
+        axes.set_ylabel(title + (" (mean)" if flat.shape[1] > 1 else ""))
 
     def pictures(row: int) -> list[tuple[str, str]]:
         at = row, env

@@ -1,0 +1,181 @@
+"""The notebooks' cells, run twice each; and each "Your run" cell on subjects of a reader's own."""
+
+import ast
+import hashlib
+import os
+import subprocess
+import sys
+
+import gymnasium as gym
+import nbformat
+import pytest
+import torch
+from helpers import ROOT, small_ppo
+from logfiles import MONITOR, curve, events, write
+from loop_maker import fit_q, pole
+from nbclient import NotebookClient
+from sb3_contrib import RecurrentPPO
+from stable_baselines3 import PPO
+from stable_baselines3.common.callbacks import CheckpointCallback, EvalCallback
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+from worlds import IMAGE, VECTOR, Noise
+
+from rldiag.cases.editing import edited
+from rldiag.cases.stock import OneArray
+from rldiag.cases.training import small_dqn, watched
+from rldiag.envs import Scripted
+
+FOLDER = ROOT / "notebooks"
+NOTEBOOKS = sorted(FOLDER.glob("*.ipynb"))
+
+
+def code_cells(name):
+    (path,) = FOLDER.glob(f"{name}*.ipynb")
+    return [cell for cell in nbformat.read(path, as_version=4).cells if cell.cell_type == "code"]
+
+
+def shown(cell):
+    return [
+        output.get("text") or output.data.get("image/png")
+        for output in cell.outputs
+        if output.output_type == "stream" or "image/png" in output.get("data", {})
+    ]
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
+def test_any_cell_can_be_run_twice_and_leaves_no_folder(path, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.delenv("SB3_LOGDIR")
+    notebook = nbformat.read(path, as_version=4)
+    notebook.cells = [nbformat.v4.new_code_cell(cell.source) for cell in code_cells(path.stem) for _ in range(2)]
+    NotebookClient(notebook, timeout=180, resources={"metadata": {"path": FOLDER}}).execute()
+    for first, second in zip(notebook.cells[::2], notebook.cells[1::2], strict=True):
+        assert "LivePlot(" not in first.source or shown(first) == shown(second), first.source
+    assert not list(tmp_path.glob("SB3-*"))
+
+
+def run_cells(cells, **given):
+    """With `given` in place of the first statement that defines each name. Returns the last value, and all names."""
+    names, value, left = {"display": lambda shown: None}, None, dict(given)
+    for statement in (statement for cell in cells for statement in ast.parse(cell.source).body):
+        name = getattr(getattr(statement, "targets", [None])[0], "id", None) or getattr(statement, "name", None)
+        if name in left:
+            names[name] = left.pop(name)
+        elif isinstance(statement, ast.Expr):
+            value = eval(compile(ast.Expression(statement.value), "cell", "eval"), names)
+        else:
+            exec(compile(ast.Module([statement], []), "cell", "exec"), names)
+    assert not left
+    return value, names
+
+
+def your_run(name, **given):
+    cells = code_cells(name)
+    (own,) = (cell for cell in cells if "your-run" in cell.metadata.get("tags", ()))
+    assert "assert" not in own.source and "raise_if" not in own.source
+    lines = (line for cell in cells for line in cell.source.splitlines() if line.startswith(("import ", "from ")))
+    return run_cells([nbformat.v4.new_code_cell("\n".join(lines)), own], **given)[0]
+
+
+def never_bootstraps():
+    return small_ppo(
+        gym.make("CartPole-v1"), edited(PPO, "collect_rollouts", "rewards[idx] += self.gamma * terminal_value", "pass")
+    )
+
+
+@pytest.mark.parametrize("name", ["00", "01", "02", "06", "07"])
+def test_a_cell_for_a_model(name):
+    more = {"callbacks": []} if name == "02" else {}
+    assert your_run(name, model=small_dqn(pole()), **more).ok
+    assert your_run(name, model=never_bootstraps(), **more).codes == {"truncation-as-termination"}
+
+
+def test_the_cell_for_a_recurrent_model():
+    def forgetful(model, env):
+        observations = env.reset()
+        for _ in range(30):
+            observations = env.step(model.predict(observations)[0])[0]
+
+    given = {"your_model": small_ppo(make_vec_env(pole), RecurrentPPO, "MlpLstmPolicy"), "eval_env": make_vec_env(pole)}
+    assert your_run("03", **given).ok
+    assert your_run("03", **given, your_evaluation=forgetful).codes == {"recurrent-state-dropped"}
+
+
+@pytest.mark.parametrize("name", ["04", "05"])
+def test_a_cell_for_a_folder(name, tmp_path, capsys):
+    write(tmp_path, "mine/monitor.csv", MONITOR)
+    events(tmp_path / "curves", curve([1, 2]))
+    assert list(your_run(name, folder=tmp_path / "mine").length) == [3, 4, 5]
+    assert len(your_run(name, folder=FOLDER / "data/rllib/new")) == 201
+    assert your_run(name, folder=tmp_path / "curves").empty and "give Monitor a filename" in capsys.readouterr().out
+
+
+def test_the_cell_for_a_saved_model(tmp_path):
+    model = small_ppo(VecNormalize(make_vec_env(pole, 2))).learn(128)
+    model.save(tmp_path / "model")
+    model.env.save(tmp_path / "early")
+    model.learn(1024).env.save(tmp_path / "late")
+    given = {"model_path": tmp_path / "model.zip", "make_train_env": pole}
+    assert your_run("08", **given, statistics_path=tmp_path / "early").ok
+    assert your_run("08", **given, statistics_path=tmp_path / "late").codes == {"norm-stats-wrong-checkpoint"}
+
+
+@pytest.mark.parametrize("name", ["09", "10", "12"])
+def test_a_cell_for_a_loop(name):
+    assert your_run(name, train=lambda: fit_q(pole())).ok
+    assert your_run(name, train=lambda: fit_q(pole(), seed=lambda: 3)).codes == {"seeds-duplicated"}
+
+
+def test_the_cell_for_an_env():
+    assert your_run("11", env=pole).ok and "obs-aliased" in your_run("11", env=lambda: OneArray(Scripted())).codes
+
+
+def template(**given):
+    return run_cells(code_cells("your_run"), **given)[1]["report"]
+
+
+def digests(folder):
+    return {path: hashlib.sha256(path.read_bytes()).digest() for path in folder.rglob("*") if path.is_file()}
+
+
+def test_the_template_changes_no_file_and_no_weight(tmp_path):
+    def callbacks():
+        eval_env = make_vec_env(pole, monitor_dir=str(tmp_path / "eval"))
+        folders = {"log_path": str(tmp_path), "best_model_save_path": str(tmp_path)}
+        return [EvalCallback(eval_env, eval_freq=32, verbose=0, **folders), CheckpointCallback(32, str(tmp_path))]
+
+    env, own = make_vec_env(pole, monitor_dir=str(tmp_path)), callbacks()
+    trained = small_ppo(env, learning_rate=lambda left: 1e-3 * left, tensorboard_log=str(tmp_path)).learn(128, own)
+    trained.logger.close()
+    for model in (trained, PPO.load(tmp_path / "best_model", env)):
+        files, weights = digests(tmp_path), [weight.clone() for weight in model.policy.parameters()]
+        report = template(subject=model, callbacks=own, steps=600, eval_env=own[0].eval_env)
+        assert report.ok and {"update", "evaluation"} <= report.examined
+        assert digests(tmp_path) == files and all(map(torch.equal, weights, model.policy.parameters()))
+    assert own[0].n_calls == 128 and trained.num_timesteps == 128
+
+
+def test_the_template_finds_a_ppo_that_never_bootstraps():
+    assert template(subject=never_bootstraps()).codes == {"truncation-as-termination"}
+
+
+@pytest.mark.parametrize(
+    ("space", "policy"), [(IMAGE, "CnnPolicy"), (gym.spaces.Dict(a=VECTOR, b=IMAGE), "MultiInputPolicy")]
+)
+def test_the_template_on_other_observations(space, policy):
+    assert template(subject=small_ppo(make_vec_env(lambda: Noise(space)), policy=policy), steps=64).ok
+
+
+def test_the_template_on_logs_a_recording_and_a_loop(tmp_path):
+    events(tmp_path / "logs", curve([1, 2]))
+    (recording := watched(small_ppo())).save(tmp_path / "saved")
+    for subject in (str(tmp_path / "logs"), recording, tmp_path / "saved", lambda: fit_q(pole())):
+        assert template(subject=subject).ok
+
+
+def test_a_case_leaves_no_folder(tmp_path):
+    script = "from rldiag.cases.catalog import CASES; CASES[0].record(True)"
+    env = {name: value for name, value in os.environ.items() if name != "SB3_LOGDIR"}
+    subprocess.run([sys.executable, "-c", script], env={**env, "TMPDIR": str(tmp_path)}, check=True)
+    assert not list(tmp_path.glob("SB3-*"))

@@ -134,4 +134,4 @@ def labelled(label: str, text: str) -> str:
 
 
 def counted(number: int, plural: str) -> str:
-    return f"{number:,} {re.sub(r's(?= with| of|$)', '', plural, count=1) if number == 1 else plural}"
+    return f"{number:,} {re.sub(r'((?<=ss)e)?s(?= with| of|$)', '', plural, count=1) if number == 1 else plural}"

@@ -10,14 +10,15 @@ _OF_PREDICT = (
 )
 EVIDENCE = {
     "SB3 under watch": f"{_OF_AN_ENV} {_OF_UPDATES} {_OF_BUFFERS} {_OF_PREDICT} Resumption ResetBoundary Targets "
-    "ReplayResumption ScheduleTurn Setting Load Stops BestScore Interval EvaluationLog LoggedValue Readings TrainingScores",
+    "ReplayResumption ScheduleTurn Setting Load Stops BestScore Interval EvaluationLog LoggedValue Readings "
+    "TrainingScores",
     "A loop under watch": f"{_OF_AN_ENV} {_OF_UPDATES} Rollout LogProbs Targets Misordered LossObservations ResetRows "
     "Episode EnvPair TrainingDecision TrainingCall EvalObservations StatisticsCount ScheduleTurn TrainingScores "
     "EvaluationScores LoopEvaluationScores",
     "check(model)": f"{_OF_AN_ENV} {_OF_BUFFERS}",
     "check_eval": f"{_OF_PREDICT} EnvPair",
-    "check_env": f"{_OF_AN_ENV} Inputs EnvFiniteness Reseeding OtherActions Succession Failure Reuse Signals Neighbours "
-    "Beginning",
+    "check_env": f"{_OF_AN_ENV} Inputs EnvFiniteness Reseeding OtherActions Succession Failure Reuse Signals "
+    "Neighbours Beginning",
     "check_rollout": "Rollout",
     "Log files": "Run",
 }
@@ -31,6 +32,7 @@ def codes_by_way() -> dict[str, set[str]]:
         for way, kinds in EVIDENCE.items()
     }
     found["check_rollout"] -= set(OF_THE_BUFFER)
+    found["SB3 under watch"].remove("autoreset-step-stored")  # Its vector envs reset in the same step.
     return found
 
 

@@ -94,7 +94,7 @@ def test_the_readmes_finding_is_a_real_one():
     model = small_ppo(
         Counter(), edited(PPO, "collect_rollouts", "self._last_episode_starts,", "dones,"), n_steps=9, batch_size=9
     )
-    found = verdict(with_constant_critic(model), 9).findings[0]
+    found = verdict(with_constant_critic(model, 0.5), 9).findings[0]
     assert all(
         line in text_of("README.md")
         for line in str(found).splitlines()

@@ -19,7 +19,7 @@ from rldiag.views.sheets.observations import Entry
 from rldiag.views.sheets.sheet import Binder, Column, Sheet, yes_no
 
 TRUTH, STORED = "what the env did, and what follows", "what was stored"
-NEARLY_ALIKE = 0.2  # of the lines' range; closer than that, their difference is drawn
+NEARLY_ALIKE = 0.1  # of the lines' range; where most wrong rows are closer than that, the difference is drawn
 
 
 @dataclass
@@ -124,7 +124,8 @@ def _sheet(rollout: Rollout, marks: Marks, env: int) -> Sheet:
         rows = len(rollout.rewards)
         role = "broken" if marks.differs["advantage"].any() else "fixed"
         right, kept = marks.right[:, env], rollout.advantages[:, env]
-        is_close = role == "broken" and np.nanmax(np.abs(kept - right), initial=0) < NEARLY_ALIKE * np.ptp(right)
+        gaps = np.abs(kept - right)[marks.differs["advantage"][:, env] | marks.inherits[:, env]]
+        is_close = len(gaps) > 0 and np.median(gaps) < NEARLY_ALIKE * np.ptp(right)
         axes.plot(right - right * is_close, label="truth", **style.line("truth", rows))
         axes.plot(kept - right * is_close, label="stored", **style.line(role, rows))
         axes.set_ylabel("stored − truth" if is_close else "advantage")

@@ -70,8 +70,6 @@ def check(subject: Any, *more: str | os.PathLike[str], ignore: Names = (), requi
     Findings whose codes are in `ignore` are only listed. It isn't ok unless the stages in `require` were examined.
     """
     rules = policy.codes(ignore), policy.stages(require)
-    if isinstance(subject, Report):
-        return subject._under(*rules)
     return _report_on(read_logs(subject, *more) if more else _evidence_of(subject))._under(*rules)
 
 
@@ -260,7 +258,7 @@ def plot_episodes(subject: Any, value: str = "reward", window: int = 100) -> "Fi
     if not isinstance(run, Run):
         raise ValueError(f"subject must be logs: a path, what load returned or its report, but it is {_kind(run)}.")
     if run.episodes.empty:
-        raise ValueError(" ".join(["subject holds no single episodes.", *run.notes]))
+        raise ValueError(" ".join(["subject holds no single episodes.", *run._notes_on_episodes]))
     numeric = list(run.episodes.select_dtypes("number"))
     if value not in numeric:
         raise ValueError(f"value must be one of {numeric}, but it is {value!r}.")

@@ -226,7 +226,7 @@ def export(path: Path, csv_file: Path | None, folder: Path | None) -> None:
         run = api.read_logs(path)
     for damaged in run.damage.itertuples():
         say(f"Left out {damaged.file}, {damaged.place}: {damaged.problem}.", err=True)
-    for note in run.notes:
+    for note in run._notes_on_episodes:
         say(f"{note}.", err=True)
     if run.episodes.empty:
         say(f"{path} holds no single episodes.", err=True)

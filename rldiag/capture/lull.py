@@ -16,6 +16,7 @@ class Lull:
     def __init__(self) -> None:
         self._catch_up: Callable[[Lull], None] | None = None
         self.optimiser_clock = 0  # counts every optimiser step, in a lull or not
+        self.last_loss: Any = None  # likewise; a tensor with no graph
         self._clear()
 
     def _clear(self) -> None:

@@ -153,7 +153,7 @@ class Session:
         if self.models is not None:
             self.models.logged(tag, value, step)
         if (loop := self._own_loop) is not None:
-            loop.course.scores.logged(tag, value, step)
+            loop.logged(tag, value, step)
 
     def stepped(self, track: Track, step: Step, infos: Any) -> None:
         if self.models is not None:

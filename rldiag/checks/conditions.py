@@ -199,6 +199,7 @@ def examine_modes(tallies: Sequence[ActionModes], ledger: Ledger) -> None:
         rows = [(how, *score) for how, score in modes.scores.items() if not is_confounded]
         scores = "; ".join(f"{brief(mean)} {how} ({counted(number, 'episodes')})" for how, mean, number in rows)
         evidence = pd.DataFrame(rows, columns=["actions", "mean_return", "episodes"])
+        evidence = evidence if rows else pd.DataFrame([{"steps": modes.steps, "deterministic": modes.deterministic}])
         summary, details = "training samples its actions, and evaluation is deterministic", {"scores": scores}
         ledger.found(
             EVAL_ACTION_MODE,

@@ -60,7 +60,7 @@ SMALL_BIAS = 0.02
 @check("logging", TrainingScores, {EPISODE_STATS_WRONG: "no logged series was recognised as returns", NEVER_LOGGED: ""})
 def examine_returns(run: TrainingScores, ledger: Ledger) -> None:
     returns, slips, right, may_be_there = Returns(run.scores), list[tuple[Series, Slip]](), 0, False
-    for series in run.series:
+    for series in (series for series in run.series if not series.is_a_loss):
         points = [point for point in series.points if returns.ends[0] <= point.at <= run.complete_until]
         if not points:
             may_be_there |= series.points[-1].at > run.complete_until
@@ -71,8 +71,10 @@ def examine_returns(run: TrainingScores, ledger: Ledger) -> None:
         else:
             may_be_there = may_be_there or returns.is_followed_by(points)
             may_be_there = may_be_there or bool(recognising.results_of(run.evaluations, series))
-    # Beside the right returns, a running total is meant as one.
-    slips = [(series, slip) for series, slip in slips if not (right and slip.name.startswith("never"))]
+    # Beside the returns, a running total is meant as one. Where each step pays 1, any slip may be a count of steps.
+    counts_steps = all(score.total == score.length for score in run.scores)
+    if right or may_be_there:
+        slips = [(series, slip) for series, slip in slips if not (counts_steps or slip.name.startswith("never"))]
     ledger.examined(EPISODE_STATS_WRONG, sum(slip.points for _, slip in slips) or right)
     for series, slip in slips:
         ledger.found(EPISODE_STATS_WRONG, _slipped(series, slip))

@@ -47,14 +47,15 @@ class Returns:
         )
 
     def is_followed_by(self, points: Sequence[Point]) -> bool:
-        """Whether they might be returns that were smoothed, rounded or scaled in some other way."""
+        """Whether they might be returns that were smoothed, rounded, scaled or shaped in some other way."""
         values = np.array([point.value for point in points])
+        are_at_ends = np.isin([point.at for point in points], self.ends).mean() >= MOST
         for ends, returns in (layer for layer in self._layers if len(layer[0])):
             counts, sums = np.maximum(np.searchsorted(ends, [point.at for point in points], "right"), 1), _sums(returns)
             for window in (1, 4, 16, 100):
                 means = (sums[counts] - sums[np.maximum(counts - window, 0)]) / np.minimum(counts, window)
                 is_near = np.median(np.abs(values - means)) <= 0.35 * returns.std() + 0.02 * np.abs(means).mean()
-                if is_near or _correlation(np.diff(values), np.diff(means)) > 0.995:
+                if is_near or _correlation(np.diff(values), np.diff(means)) > (0.6 if are_at_ends else 0.995):
                     return True
             if any(_is_average_of(values, counts, returns, kept) for kept in (0.5, 0.8, 0.9, 0.95, 0.98, 0.99, 0.999)):
                 return True

@@ -15,6 +15,7 @@ Folder = tuple[str, ...]  # under the path that was loaded
 Result = TypeVar("Result")
 # The tags of single episodes, which rldiag writes and reads back.
 EPISODE_PREFIX = "episode/"
+NO_EPISODES = "For single episodes from SB3, give Monitor a filename, or pass rldiag.EpisodeLogger() to learn"
 EPISODES = {"run": "str", "episode": int, "step": "Int64", "reward": float, "length": "Int64"}
 EVALUATIONS = {"run": "str", "evaluation": int, "step": int, "episode": int, "reward": float, "length": "Int64"}
 FILES = {"file": "str", "format": "str", "records": int}
@@ -76,6 +77,12 @@ class Run:
         """By run and tag."""
         return self._derived(_curves_of)
 
+    @property
+    def _notes_on_episodes(self) -> list[str]:
+        """For one who wants single episodes: the notes, and why there are none."""
+        is_unexplained = self.episodes.empty and not any("RLlib" in note for note in self.notes)
+        return [*self.notes, *[NO_EPISODES] * is_unexplained]
+
     def tally(self) -> dict[str, int]:
         counts = {
             "files": len(self.files),
@@ -89,7 +96,7 @@ class Run:
     def __repr__(self) -> str:
         counts = {**self.tally(), **({"damaged places": len(self.damage)} if len(self.damage) else {})}
         held = ", ".join(f"{unit}: {number:,}" for unit, number in counts.items())
-        return "\n".join([f"<Run of {held or 'nothing'}>", *map(printable, self.notes)])
+        return "\n".join([f"<Run of {held or 'nothing'}>", *map(printable, self._notes_on_episodes)])
 
 
 def _curves_of(run: Run) -> dict[str, dict[str, Curve]]:

@@ -32,6 +32,7 @@ class Series:
 
     tag: str
     points: list[Point] = field(default_factory=list)
+    is_a_loss: bool = True  # each point was the number that had last been differentiated
     location: str | None = None
 
 

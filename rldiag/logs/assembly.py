@@ -14,9 +14,6 @@ from rldiag.logs.contents import NO_STEP, Contents, Curves, Track, joined
 from rldiag.logs.runs import Sorter, Strand
 
 Files = dict[PurePosixPath, Contents]
-NO_EPISODES = (
-    "These files hold no single episodes. With SB3, give Monitor a filename, or pass rldiag.EpisodeLogger() to learn"
-)
 PURGED = "purged"
 
 
@@ -67,8 +64,6 @@ def assemble(root: str, files: Files) -> Run:
             evaluations.append(strand.evaluations.assign(run=name))
         if listed is None or "reward" not in listed:
             notes += _how_to_get_episodes(strand)
-    if files and not episodes and not any("episode" in note for note in notes):
-        notes.append(NO_EPISODES)
     return Run(
         scalars=_scalars({name: strand.curves for name, strand in strands.items()}),
         episodes=table(schema.EPISODES, [rows.assign(episode=np.arange(len(rows))) for rows in episodes]),
@@ -158,8 +153,8 @@ def _scalars(runs: dict[str, Curves]) -> pd.DataFrame:
     curves = joined(list(runs.values()))
     lengths = np.array([len(rows) for rows in runs.values()], dtype=int)
     columns = {
-        "run": pd.array(list(runs), dtype="str").repeat(lengths),
-        "tag": pd.array(curves.tags, dtype="str").take(curves.codes),
+        "run": pd.Index(list(runs), dtype="str").repeat(lengths),
+        "tag": pd.Index(curves.tags, dtype="str").take(curves.codes),
         "step": pd.arrays.IntegerArray(curves.steps, curves.steps == NO_STEP),
         "value": curves.values,
         "wall_time": curves.times,

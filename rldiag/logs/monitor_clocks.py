@@ -57,5 +57,5 @@ def is_shared(clock: Array, damaged: list[str]) -> bool:
     torn = sum(bool(_TORN.fullmatch(line)) for line in damaged)
     falls = np.flatnonzero(np.diff(clock) < 0) + 1
     # A monitor that appends starts its clock again.
-    stumbles = (clock[falls] > clock[falls - 1] / 2).sum()
+    stumbles = (clock[falls] - clock[:1] > (clock[falls - 1] - clock[:1]) / 2).sum()
     return bool(torn + stumbles >= 2)

@@ -4,10 +4,8 @@ import numpy as np
 import pytest
 from helpers import finding, passed, small_ppo
 from logfiles import evaluations, events, write
-from loop_maker import pole
 from stable_baselines3.common.logger import configure
-from stable_baselines3.common.monitor import Monitor
-from stable_baselines3.common.vec_env import DummyVecEnv
+from stable_baselines3.common.monitor import ResultsWriter
 
 import rldiag
 from rldiag.checks import evaluation_curves
@@ -74,15 +72,22 @@ def test_cycles_warm_ups_and_new_constants_are_no_saw_tooth(tmp_path, rates):
 
 @pytest.mark.parametrize("shares", [True, False])
 def test_monitors_that_shared_a_file(tmp_path, shares):
-    names = [str(tmp_path / ("run" if shares else f"run{n}")) for n in range(4)]
-    env = DummyVecEnv([lambda name=name: Monitor(pole(40), name) for name in names])
-    small_ppo(env).learn(4000)
-    env.close()
+    writers = [
+        ResultsWriter(str(tmp_path / ("run" if shares else f"run{n}")), {"t_start": 1.5, "env_id": "Toy"})
+        for n in range(4)
+    ]
+    lengths = np.random.default_rng(0).integers(8, 60, (4, 40))
+    for (env, episode), end in sorted(np.ndenumerate(lengths.cumsum(axis=1)), key=lambda item: item[1]):
+        length = int(lengths[env, episode])
+        if end < 1000:
+            writers[env].write_row({"r": float(length), "l": length, "t": round(end / 777 + env / 1e5, 6)})
+    for writer in writers:
+        writer.close()
     assert rldiag.check(tmp_path).codes == ({"log-overwritten"} if shares else set())
 
 
 def test_a_monitor_that_was_appended_to_is_no_shared_one(tmp_path):
-    assert rldiag.check(write(tmp_path, "monitor.csv", "r,l,t\n" + "1,5,0.5\n1,5,1.1\n1,5,1.6\n" * 4)).ok
+    assert rldiag.check(write(tmp_path, "monitor.csv", "r,l,t\n" + "1,5,5.5\n1,5,6.1\n1,5,6.6\n" * 4)).ok
 
 
 @pytest.mark.parametrize(

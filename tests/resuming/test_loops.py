@@ -109,6 +109,7 @@ SUMMARIES = {
     "the best": (max, True),
     "a moving average": (moving_average, False),
     "scaled": (lambda returns: returns[-1] / 100, False),
+    "shaped": (lambda returns: 3 * returns[-1] - 40 + len(returns) % 3, False),
     "rounded": (lambda returns: round(returns[-1]), False),
 }
 
@@ -119,6 +120,27 @@ def test_returns_are_known_by_their_numbers(name):
     report = audited(lambda: Learner().train(each=summarising(summary)))
     assert report.ok, report
     assert {"episodes-not-logged", "episode-stats-wrong"} <= (passed(report) if is_replayed else skipped(report).keys())
+
+
+def test_a_loss_for_each_episode_is_no_return():
+    def train():
+        learner = Learner()
+        for _ in range(12):
+            loss = learner.play(learner.env, 1) * (1 + 0 * learner.q.bias.sum())
+            loss.backward()
+            learner.optimiser.step()
+            learner.log(loss.item())
+
+    assert "episodes-not-logged" in audited(train).codes
+
+
+def test_a_count_of_steps_beside_the_returns_is_no_slip():
+    def each(self, reward, ends):
+        EACH(self, reward, ends)
+        if any(ends):
+            self.log(self.returns[-1] - 1, tag="b")
+
+    assert audited(lambda: Learner(pole).train(each=each)).ok
 
 
 def test_a_loop_that_logs_all_but_its_returns():

@@ -3,6 +3,7 @@
 import weakref
 from collections import deque
 from collections.abc import Callable
+from math import isclose
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -135,6 +136,13 @@ class LoopTap:
             with self.feed.guarded("looking inside the env", Episode, Cast):
                 self._recorder.follow(track, env)
         return schedule.records
+
+    def logged(self, tag: str, value: float, step: int) -> None:
+        loss = self._recorder.lull.last_loss
+        with self.course.trace.unseen():
+            self.course.scores.logged(
+                tag, value, step, is_loss=loss is not None and isclose(value, loss.item(), rel_tol=1e-6)
+            )
 
     def played(self, track: Track, env: Any, result: Any) -> None:
         with self.course.guard:

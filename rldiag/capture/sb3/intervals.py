@@ -16,22 +16,23 @@ class IntervalTap:
 
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
-        self._intervals: weakref.WeakKeyDictionary[Any, list[Interval]] = weakref.WeakKeyDictionary()
+        self._intervals: dict[int, list[Interval]] = {}  # by identity, since a callback may not be hashable
         self._running: list[Any] = []
 
     def callback_starts(self, model: Any, callback: Any) -> None:
         self._running.append(callback)
-        if callback not in self._intervals:
+        if id(callback) not in self._intervals:
             kind = type(callback).__name__
             found = [Interval(kind, name, calls, model.n_envs) for name, calls in _divisors(callback).items()]
-            self._intervals[callback] = found
+            self._intervals[id(callback)] = found
+            weakref.finalize(callback, self._intervals.pop, id(callback))
             for interval in found:
                 interval.location = line_naming(kind) or self._feed.location
                 self._feed.add(interval)
 
     def end(self, model: Any) -> None:
         for callback in self._running:
-            for interval in self._intervals[callback]:
+            for interval in self._intervals[id(callback)]:
                 interval.calls_made = callback.n_calls
                 interval.is_over = model.num_timesteps >= model._total_timesteps
         self._running = []

@@ -26,7 +26,7 @@ class ResumeTap:
         self._norm_reward: bool | None = None  # in the last call
         self._returns: tuple[int, float, float] | None = None  # the step; the mean and spread of raw discounted returns
         self._stops = Stops()
-        self._last: Step | None = None
+        self._final_reward: float | None = None  # if the last step ended an episode
 
     def begin(self, model: Any, is_new_env: bool) -> None:
         self._replay, self._collections = None, 0
@@ -94,17 +94,17 @@ class ResumeTap:
             self._feed.add(replay)
 
     def trained(self, step: Step) -> None:
-        self._last = step
+        self._final_reward = float(step.rewards[min(step.endings)]) if step.endings else None
         self._stops.endings += len(step.endings)
 
     def stopped(self, model: Any) -> None:
         """A callback has ended the call, before the last step was stored."""
-        stops, step = self._stops, self._last
-        if step is not None and step.endings:
+        stops = self._stops
+        if self._final_reward is not None:
             if stops.lost == 1:
                 self._feed.add(stops)
             if not stops.lost:
-                stops.first_step, stops.first_reward = model.num_timesteps, float(step.rewards[min(step.endings)])
+                stops.first_step, stops.first_reward = model.num_timesteps, self._final_reward
             stops.last_is_lost, stops.location = True, self._feed.location
             stops.is_on_policy = getattr(model, "rollout_buffer", None) is not None
 

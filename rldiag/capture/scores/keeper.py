@@ -114,11 +114,12 @@ class Scorekeeper:
         for use in list(self._open):
             self._end_evaluation(use)
 
-    def logged(self, tag: str, value: float, step: int) -> None:
+    def logged(self, tag: str, value: float, step: int, is_loss: bool = False) -> None:
         if tag not in self._series and len(self._series) < MAX_TAGS:
             self._series[tag] = Series(tag, location=running_line())
         if (series := self._series.get(tag)) is not None and len(series.points) < MAX_POINTS:
             series.points.append(Point(value, step, self.at))
+            series.is_a_loss &= is_loss
 
     @property
     def has_logged(self) -> bool:

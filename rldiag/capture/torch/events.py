@@ -77,6 +77,8 @@ class Events:
         return result
 
     def _tell_of_loss(self, loss: Any, inputs: Any) -> bool:
+        with torch._C.DisableTorchFunction():
+            self._lull.last_loss = loss.detach() if loss.ndim == 0 else None
         if self._lull.passes_loss(loss):
             return False
         self.listener.before_backward(loss, inputs)

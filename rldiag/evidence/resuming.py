@@ -96,7 +96,7 @@ class AgeAtResume(StatisticsAge):
     """Training goes on with them."""
 
 
-Loss = Literal["", "fresh", "gone", "maybe gone", "rewards", "rewards by the critic"]
+Lost = Literal["", "fresh", "gone", "maybe gone", "rewards", "rewards by the critic"]
 
 
 @dataclass
@@ -104,7 +104,7 @@ class NormaliserResumption:
     """What a trained policy goes on without, on an env that it hasn't trained on."""
 
     step: int
-    lost: Loss
+    lost: Lost
     figures: str = ""
     per_env: bool = False
     location: str | None = None

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from copy import copy, deepcopy
 from functools import partial
@@ -108,16 +108,12 @@ def _understudy(model: Any, calls: int, scratch: Path) -> Any:
     return twin
 
 
-def _family(callback: Any) -> list[Any]:
-    held = [
-        part
-        for value in getattr(callback, "__dict__", {}).values()
-        for part in (value if type(value) is list else [value])
-    ]
-    children = (
-        child for child in held if isinstance(child, BaseCallback) and child is not getattr(callback, "parent", None)
-    )
-    return [callback, *(member for child in children for member in _family(child))]
+def _family(callback: Any) -> Iterator[Any]:
+    yield callback
+    for name, value in getattr(callback, "__dict__", {}).items():
+        for held in value if type(value) is list else [value]:
+            if isinstance(held, BaseCallback) and name != "parent":
+                yield from _family(held)
 
 
 def _envs_of(callback: Any) -> list[VecEnv]:
@@ -129,13 +125,9 @@ def _copied(callback: Any, shared: dict[int, Any], scratch: Path) -> BaseCallbac
     if not isinstance(callback, BaseCallback):
         return ConvertCallback(callback)
     shared |= {id(env): env for env in _envs_of(callback)}
-    # What an earlier call of learn left it.
-    shared |= {id(held): type(held)() for member in _family(callback) for held in (member.locals, member.globals)}
-    shared |= {
-        id(member.model): None
-        for member in _family(callback)
-        if id(getattr(member, "model", None)) not in shared and hasattr(member, "model")
-    }
+    for member in _family(callback):  # What an earlier call of learn left it.
+        shared |= {id(member.locals): {}, id(member.globals): {}}
+        shared.setdefault(id(getattr(member, "model", None)), None)
     with _CopiesAnyTensor():
         twin = deepcopy(callback, shared)
     for member in _family(twin):

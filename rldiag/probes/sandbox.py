@@ -17,7 +17,7 @@ from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from rldiag.capture.hooks import Hooks
 
-NAMES_A_PATH = re.compile(r"path|dir|folder|file", re.I)
+NAMES_A_PATH = re.compile(r"(path|dir|directory|folder|(^|_|log|out)file(name)?)($|_)", re.I)
 MAX_COPIED_BYTES = 2**28
 _WRITES = os.O_WRONLY | os.O_RDWR
 _CHANGES = {"os.remove": 1, "os.rename": 2, "os.rmdir": 1, "os.truncate": 1, "shutil.rmtree": 1}  # and their paths

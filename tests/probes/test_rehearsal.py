@@ -38,10 +38,11 @@ def test_statistics_and_a_distribution_in_use():
 class Saves(BaseCallback):
     def __init__(self, save_dir):
         super().__init__()
-        self.save_dir = save_dir
+        self.save_dir, self.direction = save_dir, "up"
 
     def _on_step(self):
         Path(self.save_dir, "kept").write_text("new")
+        assert self.direction == "up"
         return True
 
 

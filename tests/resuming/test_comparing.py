@@ -16,6 +16,7 @@ import rldiag
 from rldiag.capture.scores import tracing
 from rldiag.cases.training import small_dqn, watched
 from rldiag.cli import main
+from rldiag.envs import Counter
 
 
 class Jolted(gym.Wrapper):
@@ -124,6 +125,13 @@ def test_a_shorter_run_differs_and_does_not_part():
 def test_a_recording_with_no_trace_says_so():
     old = ROOT / "tests/data/format-1-ppo.rldiag"
     assert "A holds no trace" in str(rldiag.compare(old, ppo())) and rldiag.compare(old, old).same
+
+
+def test_a_saved_trace_still_opens():
+    comparison = rldiag.compare(ROOT / "tests/data/format-2-traced.rldiag", watched(small_ppo(Counter()), 16))
+    assert comparison.part in (None, "weights") and "holds no trace" not in str(
+        comparison
+    )  # Another torch may start elsewhere.
 
 
 def test_two_log_folders(tmp_path):

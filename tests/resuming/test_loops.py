@@ -295,10 +295,9 @@ def test_weights_from_a_file_with_new_statistics(goes_on):
             learner.env.obs_rms = copy.deepcopy(trained.env.obs_rms)
         learner.train(each=EACH) if goes_on == "to train" else learner.play(learner.env)
 
-    assert (
-        "norm-stats-missing" in audited(program, True).codes
-        and "norm-stats-missing" not in audited(program, False).codes
-    )
+    broken, fixed = audited(program, True), audited(program, False)
+    assert "norm-stats-missing" in broken.codes - fixed.codes
+    assert ("resume-loses-replay" in str(fixed)) == (goes_on == "to train")  # It says that it didn't look.
 
 
 def test_a_second_training_env_is_no_evaluation():

@@ -76,11 +76,8 @@ class LoopCourse:
     def played(self, track: Track, env: Any, action: Any, result: Sequence[Any], clock: int) -> None:
         if clock != self._clock:
             self._updated(clock)
-        use = (
-            self._last
-            if self._last is not None and self._uses.get(track) is self._last
-            else self._turn_to(track, env, result)
-        )
+        if (use := self._uses.get(track)) is None or use is not self._last:
+            use = self._turn_to(track, env, result)
         if not use.is_learned_from:
             use.is_learned_from = self._stepped_at.get(use, clock) != clock
             self._stepped_at[use] = clock
@@ -121,6 +118,8 @@ class LoopCourse:
         self._normalisers.close()
         if not (has_updated or (self.has_loaded_weights() and not beside_models)):
             return
+        if has_updated and self.has_loaded_weights():  # It may be a resume.
+            self._feed.expect(ONLY_SB3, resuming.ReplayResumption, resuming.AgeAtResume, *resuming.OF_FILES)
         for use in self._columns:
             for evidence in self._normalisers.evidence_of(use):
                 self._feed.add(evidence)

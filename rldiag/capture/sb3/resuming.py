@@ -8,9 +8,11 @@ from rldiag.capture.envs.statistics import scale_of, vec_normalisers
 from rldiag.capture.sb3.normalisers import age_of, as_saved, had_normaliser, is_fresh, is_outside
 from rldiag.evidence.arrays import as_parts, brief
 from rldiag.evidence.feed import Feed
-from rldiag.evidence.resuming import AgeAtResume, Loss, NormaliserResumption, ReplayResumption, Stops
+from rldiag.evidence.resuming import AgeAtResume, Lost, NormaliserResumption, ReplayResumption, Stops
 from rldiag.evidence.steps import Step
 
+UNKNOWN = "training was resumed, and this model doesn't show whether it trained under VecNormalize"
+NO_NORMALISER = "training was resumed, and nothing is normalised"
 NO_TRACE = "The model doesn't show whether it trained on normalised rewards. They aren't normalised now"
 # Scales this far apart tell a critic of normalised rewards from one of raw rewards.
 LEAST_SPREAD, WITHIN, SETTLED = 5, 3, 0.5
@@ -40,37 +42,38 @@ class ResumeTap:
         self._norm_reward = None if normaliser is None else normaliser.norm_reward
 
     def _compare(self, model: Any, normaliser: Any, is_new_env: bool) -> None:
-        feed, step, had = self._feed, model.num_timesteps, had_normaliser(model)
-        scale = scale_of(model.env) if is_new_env else None
-        is_attached = model._last_obs is None or (
-            normaliser is not None and normaliser.training and _count(normaliser) < 1
-        )
+        feed, step = self._feed, model.num_timesteps
+        lost, figures = self._statistics_lost(model, normaliser) if is_new_env else ("", "")
         before = as_saved[normaliser][1] if self._norm_reward is None and normaliser in as_saved else self._norm_reward
-        lost: Loss = ""
-        figures = ""
-        if scale is not None and is_attached and (is_fresh(scale, model) or _has_new_returns(normaliser, step)):
-            count = scale.count if scale.parts else _count(normaliser)
-            lost, figures = "fresh", f"they are of {count:,.0f} observations, and the model has had {step:,} steps"
-        elif is_new_env and normaliser is None and (had or self._norm_reward is not None):
-            seen = None if model._last_obs is None else as_parts(model._last_obs)
-            lost = "gone" if is_outside(seen, model.observation_space) else "maybe gone"
-        elif normaliser is not None and before is not None and before != normaliser.norm_reward:
+        if not lost and normaliser is None:
+            is_unknown = had_normaliser(model) is None
+            feed.expect(UNKNOWN if is_unknown else NO_NORMALISER, NormaliserResumption, AgeAtResume, applies=is_unknown)
+            return
+        if not lost and before not in (None, normaliser.norm_reward):
             lost, figures = "rewards", f"it was {before}, and is {normaliser.norm_reward}"
-        elif normaliser is None:
-            why = (
-                "this model doesn't show whether it trained under VecNormalize"
-                if had is None
-                else "nothing is normalised"
-            )
-            return feed.expect(
-                f"training was resumed, and {why}", NormaliserResumption, AgeAtResume, applies=had is None
-            )
-        elif is_new_env and is_attached and before is None and not normaliser.norm_reward:
-            self._returns = step, float(normaliser.ret_rms.mean), float(np.sqrt(normaliser.ret_rms.var))
-        feed.add(NormaliserResumption(step, lost, figures, bool(scale and scale.per_env)))
-        if is_new_env and not lost and (age := age_of(model, model.env)) is not None:
+        feed.add(NormaliserResumption(step, lost, figures, per_env=normaliser is None and lost == "fresh"))
+        if lost or not is_new_env:
+            return
+        if (age := age_of(model, model.env)) is not None:
             feed.add(AgeAtResume(**vars(age)))
-        return None
+        if before is None and model._last_obs is None and not normaliser.norm_reward:
+            self._returns = step, float(normaliser.ret_rms.mean), float(np.sqrt(normaliser.ret_rms.var))
+
+    def _statistics_lost(self, model: Any, normaliser: Any) -> tuple[Lost, str]:
+        """With the figures that show it."""
+        scale = scale_of(model.env)
+        is_unused = normaliser is not None and normaliser.training and normaliser.ret_rms.count < 1
+        was_frozen = normaliser in as_saved and not as_saved[normaliser][0]
+        is_attached = (model._last_obs is None or is_unused) and not was_frozen
+        if is_attached and (is_fresh(scale, model) or (is_unused and normaliser.norm_reward)):
+            return (
+                "fresh",
+                f"they are of {scale.count:,.0f} observations, and the model of {model.num_timesteps:,} steps",
+            )
+        if normaliser is None and (had_normaliser(model) or self._norm_reward is not None):
+            seen = None if model._last_obs is None else as_parts(model._last_obs)
+            return "gone" if is_outside(seen, model.observation_space) else "maybe gone", ""
+        return "", ""
 
     def collected(self, model: Any) -> None:
         self._collections += 1
@@ -113,23 +116,12 @@ def _rows(model: Any) -> int:
     return model.replay_buffer.size() * model.replay_buffer.n_envs
 
 
-def _count(normaliser: Any) -> float:
-    return float(normaliser.ret_rms.count)
-
-
-def _has_new_returns(normaliser: Any, step: int) -> bool:
-    return (
-        normaliser is not None and normaliser.norm_reward and normaliser.training and _count(normaliser) < min(1, step)
-    )
-
-
 def _has_settled(model: Any) -> bool:
     """A critic that is still on its way to large returns has a gradient that always points one way."""
     bias = getattr(getattr(model.policy, "value_net", None), "bias", None)
     state = model.policy.optimizer.state.get(bias, {})
     if not {"exp_avg", "exp_avg_sq", "step"} <= state.keys():
         return False
-    usual = state["exp_avg_sq"].item() / (
-        1 - model.policy.optimizer.param_groups[0]["betas"][1] ** float(state["step"])
-    )
+    decay = model.policy.optimizer.param_groups[0]["betas"][1]
+    usual = state["exp_avg_sq"].item() / (1 - decay ** float(state["step"]))
     return abs(state["exp_avg"].item()) < SETTLED * usual**0.5

@@ -21,7 +21,7 @@ with rldiag.watch(model) as recording:
 rldiag.step_through(recording)"""
 CELLS = {"bare slider": BARE, "64 rows": STEPPER.format(rows=64), "2,048 rows": STEPPER.format(rows=2048)}
 LISTEN = """cell => {
-    const text = () => cell.querySelector(".rldiag-explanation").textContent, before = text();
+    const text = () => cell.querySelector(".jupyter-widgets .rldiag-explanation").textContent, before = text();
     let pressed;
     window.addEventListener("keydown", () => { pressed = performance.now() }, {capture: true, once: true});
     window.taken = new Promise(done => new MutationObserver((_, observer) => {

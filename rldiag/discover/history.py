@@ -13,7 +13,7 @@ from rldiag.evidence.steps import EndFlags, Step
 
 MAX_ROWS = 2**18  # for each env or vector env
 SHOWN_NUMBERS = 5  # of an observation or an action
-MAX_FINALS, MAX_FINALS_BYTES, RECENT_CALLS = 64, 2**20, 1024
+MAX_FINALS, MAX_FINALS_BYTES, RECENT_CALLS = 64, 2**18, 1024
 
 
 @dataclass

@@ -13,7 +13,7 @@ from rldiag.evidence.steps import EndFlags, Step
 
 MAX_ROWS = 2**18  # for each env or vector env
 SHOWN_NUMBERS = 5  # of an observation or an action
-MAX_FINALS, MAX_FINALS_BYTES, RECENT_CALLS = 64, 2**18, 1024
+MAX_FINALS, MAX_FINALS_BYTES, RECENT_CALLS = 64, 2**20, 1024
 
 
 @dataclass
@@ -60,7 +60,10 @@ class StepRows(EndFlags):
 class History:
     """The recorded steps of one env or vector env."""
 
-    def __init__(self, first_column: int, envs: int, observations: Observations) -> None:
+    def __init__(
+        self, first_column: int, envs: int, observations: Observations, finals_bytes: float = MAX_FINALS_BYTES
+    ) -> None:
+        self._finals_bytes = finals_bytes
         self.columns, self.envs, self._observations = np.arange(first_column, first_column + envs), envs, observations
         self.calls = self.recorded = 0
         self.reused = False  # it returned the same array twice
@@ -97,7 +100,7 @@ class History:
             final = pick(step.observations, env) if ending.final is None else ending.final
             row, (produced[env],) = self._observations.add({key: final[key] for key in step.observations}, 1)
             self.finals.append(row[0].copy())
-            if len(self.finals) * row.nbytes > MAX_FINALS_BYTES:
+            if len(self.finals) * row.nbytes > self._finals_bytes:
                 self.finals.popleft()
         if acted_on is not None:
             self.recorded += 1

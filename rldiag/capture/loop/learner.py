@@ -45,7 +45,7 @@ class LoopLearner:
     def __init__(self, feed: Feed, clock: int) -> None:
         """`clock` counts the program's optimiser steps so far."""
         self._feed = feed
-        self.trail, self.schedule = Trail(), Schedule(brief=False)
+        self.trail, self.schedule = Trail(feed.budget_bytes), Schedule(brief=False)
         self.optimisers: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         self.course = LoopCourse(feed, self.trail, self.optimisers.keys, clock)
         self.tap: UpdateTap | None = None

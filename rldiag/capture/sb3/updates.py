@@ -22,7 +22,11 @@ class ModelUpdates:
 
     def __init__(self, feed: Feed, model: Any, torch: Torch, replays: bool) -> None:
         self.judges_targets = replays and line_defining(model, "train") is not None
-        self._replays, self._trail, self._schedule = replays, Trail(), Schedule(brief=not self.judges_targets)
+        self._replays, self._trail, self._schedule = (
+            replays,
+            Trail(feed.budget_bytes),
+            Schedule(brief=not self.judges_targets),
+        )
         reads: Reads = "targets" if self.judges_targets else "settings" if replays else "forms"
         self.tap = UpdateTap(feed, self._trail, self._schedule, torch, reads)
         self.tap.targets.is_replay = replays

@@ -9,12 +9,14 @@ from rldiag.discover.rows import Observations
 from rldiag.evidence.steps import Step
 
 MAX_HISTORIES = 64
+FINALS_SHARE = 1 / 64  # of the budget, for each env's final observations
 
 
 class Trail:
     """It needs no torch, which the program may import after its envs have begun."""
 
-    def __init__(self) -> None:
+    def __init__(self, budget_bytes: float) -> None:
+        self._finals_bytes = budget_bytes * FINALS_SHARE
         self.observations = Observations()
         self.histories: list[History] = []
         self.steps = self.clock = self._columns = 0  # all steps, recorded or not; the clock of the last recorded
@@ -26,7 +28,9 @@ class Trail:
 
     def add(self, track: Track, step: Step) -> History:
         if (history := self.of(track)) is None:
-            history = self._by_track[track] = History(self._columns, len(step.rewards), self.observations)
+            history = self._by_track[track] = History(
+                self._columns, len(step.rewards), self.observations, self._finals_bytes
+            )
             self._columns += history.envs
             self.has_gaps |= len(self.histories) >= MAX_HISTORIES
             self.histories[:] = [*self.histories[1 - MAX_HISTORIES :], history]

@@ -5,6 +5,8 @@ import hashlib
 import os
 import subprocess
 import sys
+import tempfile
+from pathlib import Path
 
 import gymnasium as gym
 import nbformat
@@ -43,16 +45,23 @@ def shown(cell):
     ]
 
 
+@pytest.fixture
+def short_folder():
+    """A worker's socket is made in the temporary directory, and pytest's own is too long a path for that."""
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
+        yield Path(name)
+
+
 @pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_any_cell_can_be_run_twice_and_leaves_no_folder(path, tmp_path, monkeypatch):
-    monkeypatch.setenv("TMPDIR", str(tmp_path))
+def test_any_cell_can_be_run_twice_and_leaves_no_folder(path, short_folder, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(short_folder))
     monkeypatch.delenv("SB3_LOGDIR")
     notebook = nbformat.read(path, as_version=4)
     notebook.cells = [nbformat.v4.new_code_cell(cell.source) for cell in code_cells(path.stem) for _ in range(2)]
     NotebookClient(notebook, timeout=180, resources={"metadata": {"path": FOLDER}}).execute()
     for first, second in zip(notebook.cells[::2], notebook.cells[1::2], strict=True):
         assert "LivePlot(" not in first.source or shown(first) == shown(second), first.source
-    assert not list(tmp_path.glob("SB3-*"))
+    assert not list(short_folder.glob("SB3-*"))
 
 
 def run_cells(cells, **given):

@@ -61,6 +61,7 @@ def test_a_program_that_is_not_there(launch, arguments):
     assert done.returncode == 2 and "no_such" in done.stderr
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="Hydra 1.3 fails in this Python's argparse")
 def test_a_hydra_sweep(launch, tmp_path):
     (tmp_path / "settings.yaml").write_text("cuts: true\n")
     source = """

@@ -12,6 +12,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
+from rldiag.capture.envs.layers import own
 from rldiag.capture.locations import line_filling
 from rldiag.discover.holdings import Held, Holdings
 from rldiag.evidence.arrays import Array
@@ -118,7 +119,7 @@ def _fields(value: Any) -> Mapping[str, Any]:
         for member in vars(cls).values()
         if type(member).__name__ == "member_descriptor"
     )
-    held = dict(vars(value)) if type(value).__dictoffset__ else {}
+    held = dict(own(value, "__dict__") or {}) if type(value).__dictoffset__ else {}
     for slot in slots:
         try:
             held[slot.__name__] = slot.__get__(value)

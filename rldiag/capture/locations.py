@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple
 
 # These may be installed from a checkout, outside any site-packages.
@@ -28,6 +28,10 @@ def _is_users(file: str, module: str) -> bool:
 def is_users_class(cls: type) -> bool:
     file = getattr(sys.modules.get(cls.__module__), "__file__", None) or ""
     return cls.__module__ != "builtins" and _is_users(file, cls.__module__)
+
+
+def is_users_function(function: FunctionType) -> bool:
+    return _is_users(function.__code__.co_filename, str(function.__globals__.get("__name__")))
 
 
 def _text(file: str, line: int) -> str:

@@ -38,7 +38,7 @@ class StaleCheck:
         columns = {"step_call": choices.calls, "env": choices.envs, "observations_since": choices.ages}
         new = pd.DataFrame({**columns, "chosen": choices.said, "sent": choices.sent})
         rows = self._waiting = pd.concat([self._waiting, new], ignore_index=True).tail(MAX_KEPT)
-        if OBS_STALE.code in ledger.sightings or _go_together(rows.chosen.to_numpy(), rows.sent.to_numpy()):
+        if ledger.has_found(OBS_STALE) or _go_together(rows.chosen.to_numpy(), rows.sent.to_numpy()):
             details = {
                 "first at": f"call {rows.step_call.iloc[0]:,} of step, env {rows.env.iloc[0]}",
                 "env did": f"return {counted(int(rows.observations_since.iloc[0]), 'newer observations')} before that",

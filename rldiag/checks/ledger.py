@@ -63,6 +63,21 @@ class Ledger:
                 first.evidence = pd.concat([first.evidence, sighting.evidence], ignore_index=True)
         first.evidence = first.evidence.head(EVIDENCE_ROWS).copy()
 
+    def has_found(self, fault: Fault) -> bool:
+        return fault.code in self.sightings
+
+    def withdraw(self, fault: Fault) -> None:
+        """Forget what was examined and found, for a check that has a better account of the same cause."""
+        self.sightings.pop(fault.code, None)
+        self.chances[fault.code] = 0
+
+    def found_first(self, fault: Fault, sighting: Sighting) -> None:
+        """This sighting leads the finding, even if another came before it."""
+        if (earlier := self.sightings.pop(fault.code, None)) is not None:
+            sighting.count += earlier.count
+            sighting.details.setdefault("also", earlier.summary.rstrip(","))
+        self.found(fault, sighting)
+
     def count_if_well_known(self, fault: Fault, count: int) -> bool:
         """A fault may recur on every step, and a table for each would slow the run."""
         known = self.sightings.get(fault.code)

@@ -53,11 +53,6 @@ def examine_best(best: BestScore, ledger: Ledger) -> None:
     summary = f"{best.file} was replaced by a worse model, which scored {now} against {before},"
     steps = {"better": best.step_before, "worse": best.step_now}
     details = {which: f"is of step {step:,}" for which, step in steps.items() if step is not None}
+    evidence = pd.DataFrame([{"file": best.file, "was": best.before, "is": best.now}])
     # Of all that a resume overwrites, this is the loss to name first.
-    earlier = ledger.sightings.pop(WORSE.code, None)
-    ledger.found(
-        WORSE, Sighting(summary, 1, details, pd.DataFrame([{"file": best.file, "was": best.before, "is": best.now}]))
-    )
-    if earlier is not None:
-        ledger.sightings[WORSE.code].count += earlier.count
-        ledger.sightings[WORSE.code].details.setdefault("also", earlier.summary.rstrip(","))
+    ledger.found_first(WORSE, Sighting(summary, 1, details, evidence))

@@ -144,7 +144,7 @@ def _examine_rewards(steps: Transitions, wrong: Array, cells: Cells) -> None:
     cells.ledger.examined(REWARDS_SHIFTED, np.count_nonzero(_differ(truth[1:], truth[:-1])) if len(truth) > 1 else 0)
     if not wrong.any():
         return
-    known = REWARDS_SHIFTED.code in cells.ledger.sightings
+    known = cells.ledger.has_found(REWARDS_SHIFTED)
     for shift, when in [(-1, "after"), (1, "before")]:
         moved, rows = shifted(truth, shift, 0.0), _inner(shift)
         for guess in (moved, np.where(shifted(steps.ended, min(shift, 0), False), 0.0, moved)):
@@ -185,7 +185,7 @@ def examine_flags(steps: Transitions, ledger: Ledger) -> None:
         ledger.examined(fault, np.count_nonzero(cells_of_fault))
     ledger.examined(UNEXPLAINED_MISMATCH, wrong.size)
     stray = (wrong & ~steps.ended).any()
-    if stray or (wrong.any() and DONES_SHIFTED.code in ledger.sightings):
+    if stray or (wrong.any() and ledger.has_found(DONES_SHIFTED)):
         for shift, guess, ends_at_limits in _shifted_flags(steps):
             if np.array_equal(guess[_inner(shift)], stored[_inner(shift)]):
                 summary = f"episodes are cut one step {'early' if shift > 0 else 'late'}"

@@ -103,8 +103,7 @@ def examine_stops(tallies: Sequence[Stops], ledger: Ledger) -> None:
     if stops.lost < LEAST_STOPS - 1 or 4 * lost < stops.endings:
         return ledger.skip([FINAL_REWARDS], "training didn't go on, time and again, from a stop at an episode's end")
     # The stale observation after each such stop has the same cause.
-    ledger.sightings.pop(FINAL_REWARDS.code, None)
-    ledger.chances[FINAL_REWARDS.code] = 0
+    ledger.withdraw(FINAL_REWARDS)
     fault = replace(FINAL_REWARDS, fix=ON_POLICY_FIX) if stops.is_on_policy else FINAL_REWARDS
     ledger.examined(fault, stops.endings)
     summary = "a callback stops learn before the episode's last step is stored, so its reward is lost,"

@@ -70,7 +70,7 @@ def examine_returns(run: TrainingScores, ledger: Ledger) -> None:
             right = max(right, len(points))
         else:
             may_be_there = may_be_there or returns.is_followed_by(points)
-            may_be_there = may_be_there or bool(recognising.results_of(run.evaluations, series))
+            may_be_there = may_be_there or recognising.may_be_results_of(run.evaluations, series)
     # Beside the returns, a running total is meant as one. Where each step pays 1, any slip may be a count of steps.
     counts_steps = all(score.total == score.length for score in run.scores)
     if right or may_be_there:
@@ -85,7 +85,8 @@ def examine_returns(run: TrainingScores, ledger: Ledger) -> None:
     elif may_be_there or len(run.scores) < LEAST_EPISODES:
         ledger.skip([NEVER_LOGGED], "a logged series may be made from the returns, in a way that rldiag can't replay")
     else:
-        ledger.chances[NEVER_LOGGED.code] *= NEVER_LOGGED.code in ledger.sightings  # A monitor saw these same episodes.
+        if not ledger.has_found(NEVER_LOGGED):  # A monitor may have counted these same episodes.
+            ledger.withdraw(NEVER_LOGGED)
         ledger.examined(fault := NEVER_LOGGED if run.of_a_loop else NO_MONITOR, len(run.scores))
         tags = [series.tag for series in run.series]
         details = {"logged": ", ".join(tags[:12])} if tags else {}
@@ -158,13 +159,12 @@ def examine_bias(run: EvaluationScores, ledger: Ledger) -> None:
     starts = [*(evaluation.at for evaluation in run.evaluations[1:]), np.inf]
     for evaluation, until in zip(run.evaluations, starts, strict=True):
         if evaluation.envs > 1 and evaluation.scores:
-            ended = evaluation.at + evaluation.calls * evaluation.envs
-            logged = [point.value for point in points if ended <= point.at <= until][:64]
+            logged = [point.value for point in points if evaluation.ends_at <= point.at <= until][:64]
             _examine_one(evaluation, [*logged, *evaluation.held], ledger)
 
 
 def _examine_one(evaluation: Evaluation, logged: list[float], ledger: Ledger) -> None:
-    envs, ended = evaluation.envs, evaluation.at + evaluation.calls * evaluation.envs
+    envs, ended = evaluation.envs, evaluation.ends_at
     # Under a wrapper that ends an episode at each life, only the monitor's count.
     scores = [score for score in evaluation.scores if score.reported is not None] or evaluation.scores
     owners, layers = np.array([score.env for score in scores]), recognising.values_of(scores)

@@ -1,7 +1,8 @@
 """Which logged series is the episodes' returns? It is told by its numbers, never by its tag."""
 
+from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -129,23 +130,36 @@ def values_of(scores: Sequence[Score]) -> list[Array]:
 
 def results_of(evaluations: Sequence[Evaluation], series: Series) -> list[tuple[Evaluation, Point]]:
     """Each point with the evaluation whose mean or single return it is; none, unless the series is theirs."""
-    starts, pairs = [evaluation.at for evaluation in evaluations], []
-    for point in series.points:
-        latest = int(np.searchsorted(starts, point.at)) - 1
-        if latest < 0:
-            return []
-        # A script may reset for each episode, so an evaluation is all those with no training between them.
-        scores = [
-            score
-            for one in evaluations[: latest + 1]
-            for score in (one.scores if one.trained == evaluations[latest].trained else ())
-            if score.at <= point.at
-        ]
+    pairs = []
+    for point, latest, scores in _after_evaluations(evaluations, series):
         if any(_is_result(point.value, values, scores) for values in values_of(scores)):
-            pairs.append((evaluations[latest], point))
+            pairs.append((latest, point))
         elif len(series.points) - len(pairs) > 8 and len(pairs) < 2:
             return []
     return pairs if len(pairs) >= MOST * len(series.points) else []
+
+
+def may_be_results_of(evaluations: Sequence[Evaluation], series: Series) -> bool:
+    """Also where the score is rounded, or is a median or the like: it then lies among the returns just played."""
+    among = sum(
+        point.trained == latest.trained
+        and any(values.min() - 1 < point.value < values.max() + 1 for values in values_of(scores))
+        for point, latest, scores in _after_evaluations(evaluations, series)
+    )
+    return among >= MOST * len(series.points) or bool(results_of(evaluations, series))
+
+
+def _after_evaluations(
+    evaluations: Sequence[Evaluation], series: Series
+) -> Iterator[tuple[Point, Evaluation, list[Score]]]:
+    """Each point with the latest evaluation and its episodes; none, if the series began before the first."""
+    starts = [evaluation.at for evaluation in evaluations]
+    for point in series.points:
+        if not (earlier := evaluations[: bisect_left(starts, point.at)]):
+            return
+        # A script may reset for each episode, so an evaluation is all those with no training between them.
+        together = (one for one in earlier if one.trained == earlier[-1].trained)
+        yield point, earlier[-1], [score for one in together for score in one.scores if score.at <= point.at]
 
 
 def _is_result(value: float, values: Array, scores: Sequence[Score]) -> bool:

@@ -50,6 +50,11 @@ class Evaluation:
     has_fixed_length: bool = False  # so where it stopped says nothing
     location: str | None = None
 
+    @property
+    def ends_at(self) -> int:
+        """If no other env stepped meanwhile."""
+        return self.at + self.calls * self.envs
+
 
 @dataclass
 class TrainingScores:

@@ -1,5 +1,6 @@
 """A tank to keep filled, with a switch for each fault and for each harmless habit that resembles one."""
 
+import io
 import itertools
 import random
 import time
@@ -9,10 +10,23 @@ from typing import ClassVar
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 from gymnasium import spaces
 
 WEATHER = np.random.default_rng(1)
 LIMIT = 25
+ON_TABLES = {"spends a table", "refills a table"}
+
+
+def odometer():
+    total = 0.0
+
+    def add(distance):
+        nonlocal total
+        total += distance
+        return total
+
+    return add
 
 
 @dataclass
@@ -36,7 +50,8 @@ class Tank(gym.Env):
             self.observation_space = spaces.Box(-99, 99, (3,), np.int64)
         self.action_space = spaces.Box(0, 1, (2,), np.float32)
         self.private, self.tickets, self.buffer = np.random.default_rng(3), itertools.count(), np.zeros(3, np.float32)
-        self.orders, self.resets = [], 0
+        self.orders, self.resets, self.tape, self.wear = [], 0, io.BytesIO(), odometer()
+        self.prices = pd.DataFrame({"price": np.ones(LIMIT + 1), "name": "oil"}) if self.on & ON_TABLES else None
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=7 if "one seed" in self.on else None if "no seed" in self.on else seed)
@@ -53,6 +68,8 @@ class Tank(gym.Env):
         self.books.owed *= "owes" in self.on
         self.primed &= "stays primed" in self.on
         self.orders = self.orders if "keeps orders" in self.on else []
+        if "refills a table" in self.on:
+            self.prices["price"] = 1.0
         return self.observe(), {}
 
     def observe(self):
@@ -91,6 +108,12 @@ class Tank(gym.Env):
         self.books.owed, self.primed = 0.8 * self.books.owed + 0.1 * abs(self.level[0]), True
         self.orders.append(Books(1))
         reward += next(self.tickets) * ("iterator" in self.on) + self.resets * ("harder" in self.on)
+        reward += self.wear(0.1) * ("closure" in self.on)
+        if "file" in self.on:
+            reward += self.tape.write(b".") + self.tape.tell()
+        if self.on & ON_TABLES:
+            self.prices.iat[self.t, 0] *= 0.9
+            reward += self.prices.iat[self.t, 0]
         if "root" in self.on:
             reward += np.sqrt(self.level[0] + 12)  # root
         if "bursts" in self.on and self.level[0] > 22:
@@ -98,6 +121,18 @@ class Tank(gym.Env):
         is_dry, is_late = "runs dry" in self.on and self.level[0] < 4, self.t >= LIMIT
         is_over = bool(is_dry or (is_late and "deadline" in self.on))
         return self.observe(), float(reward), is_over, is_late and not is_over, {}
+
+
+class Stocked(Tank):
+    """Its stock is a default argument, so one list serves every call."""
+
+    def reset(self, *, seed=None, options=None, stock=[9.0]):  # noqa: B006
+        self.stock = list(stock) if "copies" in self.on else stock
+        return super().reset(seed=seed)
+
+    def leak(self):
+        self.stock[0] -= 0.001
+        return super().leak() + self.stock[0] - 9
 
 
 class Frames(gym.ObservationWrapper):

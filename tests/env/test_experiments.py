@@ -5,7 +5,7 @@ from functools import cache
 import gymnasium as gym
 import numpy as np
 import pytest
-from env.depots import LIMIT, Crane, Delay, Frames, Game, Lives, Mapped, Masked, Merged, Tank, Whitened
+from env.depots import LIMIT, Crane, Delay, Frames, Game, Lives, Mapped, Masked, Merged, Stocked, Tank, Whitened
 from gymnasium import spaces, wrappers
 from helpers import finding, passed, skipped, source_at
 
@@ -41,6 +41,10 @@ FAULTS = {
     "read by the reset": (lambda: Tank("starts from the best"), LEAK, "`mark`|`best`", ITSELF, "def reset"),
     "on its class": (lambda: Tank("never refilled"), LEAK, "`Tank.log`", ITSELF, "def reset"),
     "a curriculum": (lambda: Tank("harder"), LEAK, "`resets` is 1 |", ITSELF, "def reset"),
+    "in a closure": (lambda: Tank("closure"), LEAK, "`add's total` is 0 |", ITSELF, "def reset"),
+    "in a table": (lambda: Tank("spends a table"), LEAK, "`prices`", ITSELF, "def reset"),
+    "in an iterator": (lambda: Tank("iterator"), LEAK, "the iterator `tickets`", ITSELF, "def reset"),
+    "in a default argument": (Stocked, LEAK, "`reset's default stock`", ITSELF, "def reset"),
     "in a stack of frames": (lambda: Frames(Tank(), clears=False), LEAK, "`frames`", "Frames", "# frames"),
     "in a delayed action": (lambda: Frames(Delay(Tank(), clears=False)), LEAK, "`pending`", "Delay", "def reset"),
     "under a normaliser": (lambda: wrappers.NormalizeObservation(Tank("owes")), LEAK, "`books.owed`", ITSELF, "def"),
@@ -54,7 +58,7 @@ FAULTS = {
     "the clock": (lambda: Tank("clock"), SEED, "the clock", ITSELF, "# clock"),
     "no seed": (lambda: Tank("no seed"), SEED, "never reaches self.np_random", ITSELF, "def reset"),
     "a dropped seed": (lambda: Mapped(Tank(), seed=lambda _: None), SEED, "pass the seed on", "Mapped", "def reset"),
-    "a count out of sight": (lambda: Tank("iterator"), SEED, f"can't tell that from {LEAK}", ITSELF, "def reset"),
+    "a count out of sight": (lambda: Tank("file"), SEED, f"can't tell that from {LEAK}", ITSELF, "def reset"),
     "one seed for all": (lambda: Tank("one seed"), "seeds-duplicated", "another episode began", "", "def reset"),
     "a deadline": (lambda: Tank("deadline"), LIMITED, f"at step {LIMIT}", ITSELF, "def step"),
     "among true endings": (lambda: Tank("deadline", "runs dry"), LIMITED, f"at step {LIMIT}", ITSELF, "def step"),
@@ -104,6 +108,8 @@ SOUND = {
     "a deadline that it shows": lambda: Tank("deadline", "shows time", "runs dry"),
     "a shown deadline, normalised": lambda: wrappers.NormalizeObservation(Tank("deadline", "shows time")),
     "a deadline that a wrapper shows": lambda: wrappers.TimeAwareObservation(wrappers.TimeLimit(Tank("deadline"), 99)),
+    "a table that the reset refills": lambda: Tank("refills a table"),
+    "a default argument that is copied": lambda: Stocked("copies"),
     "a phase": deadline(box(3), lambda g: np.float32([np.sin(g.t * np.pi / 6), np.cos(g.t * np.pi / 6), g.walk])),
     "a step among a state's digits": deadline(spaces.Discrete(99), lambda g: g.walk * 13 + g.t),
     "a bar in an image": deadline(IMAGE, lambda g: bar(g, g.t)),

@@ -234,6 +234,22 @@ def test_the_step_of_an_evaluation(stamp):
         ]
 
 
+@pytest.mark.parametrize("summary", [np.mean, np.median, lambda scores: int(np.mean(scores))])
+def test_a_loop_that_logs_only_its_evaluations_and_begins_them_before_it_updates(summary):
+    def train():
+        env = uneven()
+
+        def evaluate(self, reward, ends):
+            if self.step in (1, 8, 14, 100, 200):
+                self.log(summary([self.play(env, 1) for _ in range(4)]), tag="b")
+
+        Learner().train(each=evaluate)
+
+    report = audited(train)
+    assert report.ok, report
+    assert ("eval-step-drift" in passed(report)) == (summary is np.mean)
+
+
 def frozen_copy_of(env):
     test = normalised()
     test.obs_rms, test.update_running_mean = copy.deepcopy(env.obs_rms), False

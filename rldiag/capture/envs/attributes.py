@@ -3,6 +3,7 @@
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from enum import Enum
 from numbers import Number
@@ -11,15 +12,17 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 
 from rldiag.capture.envs import generators
-from rldiag.capture.locations import is_users_class
+from rldiag.capture.locations import is_users_class, is_users_function
 from rldiag.evidence.arrays import brief, to_numpy
 
 MAX_DEPTH, MAX_CELLS, MAX_ITEMS, MAX_NUMBERS = 6, 20_000, 100_000, 2**20
 SCALARS = (Number, np.bool_, str, bytes, Enum, type(None))
 CONTAINERS = (list, deque, set, dict, tuple, frozenset)
-CONSTANTS = (type, ModuleType, FunctionType, MethodType, np.dtype, range, gym.envs.registration.EnvSpec)
+TABLES = (pd.DataFrame, pd.Series)
+CONSTANTS = (type, ModuleType, MethodType, np.dtype, range, gym.envs.registration.EnvSpec)
 
 Name = tuple[int, str]  # a layer's place, and a path such as "account.cash"
 
@@ -37,6 +40,8 @@ class Cell:
     def digest(self) -> Any:
         if isinstance(self.content, np.ndarray):
             return self.content.tobytes()
+        if isinstance(self.content, TABLES):
+            return self.content.shape, numbers_in([self.content]).tobytes()
         if isinstance(self.value, CONTAINERS):
             items = [*self.content, *self.content.values()] if isinstance(self.content, dict) else self.content
             return [_word(item) for item in items]
@@ -52,6 +57,8 @@ class Cell:
         elif isinstance(value, list | deque | set | dict):
             value.clear()
             value.update(content) if isinstance(value, set | dict) else value.extend(content)
+        elif isinstance(content, TABLES):  # In place, since a wrapper may hold the same table.
+            (pd.Series if isinstance(value, pd.Series) else pd.DataFrame).__init__(value, content.copy())
         elif _is_tensor(value) and content is not None:
             value.data = value.new_tensor(content)
 
@@ -73,6 +80,11 @@ class Snapshot:
         elif generators.is_generator(value):
             if all(value is not known for known in self.generators.values()):
                 self.generators[name if name not in self.generators else (name[0], f"{name[1]} {id(value)}")] = value
+        elif isinstance(value, FunctionType):
+            if id(value) not in self._is_safe:
+                self._is_safe[id(value)] = True
+                for holder, held_as, held, path in _kept_by(value):
+                    self._enter((name[0], path), holder, held_as, held, depth)
         elif not isinstance(value, CONSTANTS):
             cell = Cell(owner, key, value, _content_of(value))
             self.cells.setdefault(name, []).append(cell)
@@ -91,7 +103,7 @@ class Snapshot:
         value = cell.value
         if isinstance(value, np.ndarray):  # A view may be of a simulator's own memory.
             return not value.dtype.hasobject and (value.base is None or isinstance(value.base, np.ndarray))
-        if _is_tensor(value):
+        if _is_tensor(value) or isinstance(value, TABLES):
             return True
         if id(value) in self._is_safe:
             return self._is_safe[id(value)]
@@ -130,6 +142,15 @@ class Snapshot:
         """(K,) all that it holds."""
         return numbers_in(cell.value if cell.content is None else cell.content for cell in self.cells.get(name, ()))
 
+    def iterators(self) -> dict[Name, Cell]:
+        """The attributes that are Python's own iterators, whose place can be neither read nor put back."""
+        return {
+            name: cell
+            for name, (cell, *_) in self.cells.items()
+            if isinstance(cell.value, Iterator) and type(cell.value).__module__ in ("builtins", "itertools")
+            if cell.owner is not None
+        }
+
     def in_words(self, name: Name) -> str:
         if name not in self.cells:
             return "not set"
@@ -146,6 +167,8 @@ def numbers_in(values: Iterable[Any]) -> np.ndarray:
         if isinstance(value, CONTAINERS):
             items = value.values() if isinstance(value, dict) else value
             found.append([item for item in items if isinstance(item, int | float | np.number)])
+        elif isinstance(value, TABLES):
+            found.append(pd.DataFrame(value).select_dtypes(["number", "bool"]).to_numpy(float, na_value=np.nan).ravel())
         elif isinstance(value, int | float | np.number | np.bool_ | np.ndarray):
             found.append(np.ravel(value) if np.asarray(value).dtype.kind in "biuf" else [])
     return np.concatenate(found).astype(float)
@@ -164,6 +187,8 @@ def _content_of(value: Any) -> Any:
     if isinstance(value, np.ndarray) or _is_tensor(value):
         is_own = not isinstance(value, np.ndarray) or value.base is None or isinstance(value.base, np.ndarray)
         return to_numpy(value).copy() if is_own and np.prod(value.shape) <= MAX_NUMBERS else None
+    if isinstance(value, TABLES):
+        return value.copy() if value.size <= MAX_NUMBERS else None
     if isinstance(value, CONTAINERS):
         return [] if len(value) > MAX_ITEMS else dict(value) if isinstance(value, dict) else list(value)
     return None
@@ -186,6 +211,20 @@ def _attributes(owner: Any, prefix: str) -> Iterator[tuple[Any, str, Any, str]]:
     return ((owner, key, value, f"{prefix}{key}") for key, value in held.items())
 
 
+def _kept_by(function: FunctionType) -> Iterator[tuple[Any, str, Any, str]]:
+    """What outlives a call of one of the user's functions: its enclosed variables and its default arguments."""
+    if not is_users_function(function):
+        return
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # It has no value yet.
+            yield cell, "cell_contents", cell.cell_contents, f"{function.__name__}'s {name}"
+    names = function.__code__.co_varnames[: function.__code__.co_argcount][::-1]
+    defaults = dict(zip(names, (function.__defaults__ or ())[::-1], strict=False)) | (function.__kwdefaults__ or {})
+    for name, default in defaults.items():
+        if not isinstance(default, SCALARS):
+            yield None, "", default, f"{function.__name__}'s default {name}"
+
+
 def _outside(layer: type) -> Iterator[tuple[Any, str, Any, str]]:
     for cls in filter(is_users_class, layer.__mro__):
         used: dict[str, dict[str, Any]] = {}
@@ -193,6 +232,7 @@ def _outside(layer: type) -> Iterator[tuple[Any, str, Any, str]]:
             while not isinstance(value, FunctionType) and hasattr(value, "around"):  # One of our hooks.
                 value = value.inner
             if isinstance(value, FunctionType):
+                yield None, "", value, key
                 used |= {name: value.__globals__ for name in value.__code__.co_names if name in value.__globals__}
             elif not key.startswith(("__", "_abc_")) and not hasattr(type(value), "__get__"):
                 yield cls, key, value, f"{cls.__name__}.{key}"

@@ -66,7 +66,9 @@ class Scorekeeper:
     def was_reset(self, track: Track, mask: Any) -> None:
         if (use := self._uses.get(track)) is None:
             return
-        if use.tally.envs > 1 and mask is None:
+        # Before the first update, the training steps between two evaluations aren't yet known as such.
+        is_interrupted = use.evaluation is not None and use.evaluation.ends_at < self.at
+        if mask is None and (use.tally.envs > 1 or is_interrupted):
             self._end_evaluation(use)
         use.tally.was_reset(mask)
 

@@ -121,7 +121,7 @@ class AdvantageCheck:
         together = f", with {' and '.join(others)}," if others else ""
         details["proof"] = f"replaying this mistake{together} reproduces the stored advantages"
         summary = wording.discount_summary(fit) if family.fault is DISCOUNT_MISMATCH else mistake.summary
-        if family.fault.code not in self._ledger.sightings:
+        if not self._ledger.has_found(family.fault):
             self._exhibits.append(rollouts[which])
         sighting = Sighting(summary, count, details, evidence, alternatives, rollouts[which].location)
         self._ledger.found(family.fault, sighting)
@@ -134,7 +134,7 @@ class AdvantageCheck:
         if not np.isfinite(returns.deltas(rollout) + rollout.advantages).all():
             details["note"] = "the rollout holds NaN or infinite rewards, values or advantages"
         summary = "the advantages differ from the reference, and no known mistake reproduces them,"
-        if UNEXPLAINED_MISMATCH.code not in self._ledger.sightings:
+        if not self._ledger.has_found(UNEXPLAINED_MISMATCH):
             self._exhibits.append(rollout)
         self._ledger.skip(FAULTS, UNJUDGED)
         self._ledger.examined(UNEXPLAINED_MISMATCH, cells.size)

@@ -237,7 +237,7 @@ def examine_order(rows: Misordered, ledger: Ledger) -> None:
 
 @check("targets", Settings, [])
 def note_settings(settings: Settings, ledger: Ledger) -> None:
-    ledger.recovered = {} if OBS_STALE.code in ledger.sightings else settings.values
+    ledger.recovered = {} if ledger.has_found(OBS_STALE) else settings.values
 
 
 UNSEEN_COLUMNS = {

@@ -1,12 +1,14 @@
 """Replay the env's first episodes after other histories, and find what carries a difference over."""
 
 from collections.abc import Iterator
-from itertools import cycle
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from itertools import cycle, tee
 
 from rldiag.capture.envs.attributes import Name
 from rldiag.evidence.experiments import Reseeding, Succession
 from rldiag.probes.env import normalisers, seeds
-from rldiag.probes.env.bench import Bench
+from rldiag.probes.env.bench import Bench, EnvRaised
 from rldiag.probes.env.plays import Play, pair_of
 from rldiag.probes.env.policies import Plan
 
@@ -124,16 +126,33 @@ class Replays:
         if reference.gap(again, slice(again.parts_at + 1)) < ROUNDING:
             self.unrepeatable = TINY
             return
+        if (iterator := self._iterator_that_goes_on(reference, again.steps)) is not None:
+            self._found(reference, again, f"the iterator `{iterator[1]}` goes on from where it was", iterator[0])
+            return
         twins: list[Play] = []
         for _ in range(3):  # If the last episode is all that counts, two plays after the same one agree.
             bench.restore(reference.before)
             twins.append(bench.play(reference.plan, again.steps, twins[-1] if len(twins) == 2 else None))
         if twins[-1].parts_at is None:
-            self._found(
-                reference, again, "the state is where Python can't see it, as in a simulator or an iterator", place
-            )
+            self._found(reference, again, "the state is where Python can't see it, as in a simulator", place)
         else:
             self.reseeding = seeds.from_nowhere(bench, twins[1], twins[2])
+
+    def _iterator_that_goes_on(self, reference: Play, steps: int) -> Name | None:
+        """One for which two plays agree once they are given the same items."""
+        bench, before = self._bench, reference.before
+        assert before is not None
+        for name, cell in list(bench.snapshot().iterators().items())[:MAX_TRIED]:
+            play: Play | None = None
+            with suppress(EnvRaised), ExitStack() as undo:  # The env may need more of it than `next`.
+                undo.callback(cell.restore)
+                for twin in tee(cell.value):
+                    bench.restore(before)
+                    replace(cell, value=twin).restore()
+                    play = bench.play(reference.plan, steps, play)
+                if play is not None and play.parts_at is None:
+                    return name
+        return None
 
     def _found(self, reference: Play, again: Play, cause: str, place: int | None) -> None:
         self.succession.cause, self.succession.layer = cause, self._bench.layer(place, "reset")

@@ -1,18 +1,13 @@
 """Write a command's files: never over an input or each other, and each whole or not at all."""
 
 import os
-import shutil
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
+from rldiag.drafts import drafted, is_special
+
 SOURCES = (".py", ".ipynb")
-
-
-def _is_special(path: Path) -> bool:
-    """Such as /dev/stdout."""
-    return path.exists() and not (path.is_file() or path.is_dir())
 
 
 def _is_same(first: Path, second: Path) -> bool:
@@ -25,7 +20,7 @@ def _is_same(first: Path, second: Path) -> bool:
 def prepared(outputs: Mapping[str, Path | None], inputs: Iterable[Path | str]) -> dict[str, Path]:
     """By flag, those that were asked for. They are absolute, since a script may change the working folder."""
     paths = {flag: Path(os.path.abspath(path)) for flag, path in outputs.items() if path is not None}
-    files = {flag: path for flag, path in paths.items() if not _is_special(path)}
+    files = {flag: path for flag, path in paths.items() if not is_special(path)}
     read = [Path(one) for one in inputs if os.path.exists(one)] if files else []
     for flag, path in files.items():
         if any(_is_same(path, one) for one in read) or (path.suffix in SOURCES and path.exists()):
@@ -41,20 +36,6 @@ def prepared(outputs: Mapping[str, Path | None], inputs: Iterable[Path | str]) -
         except OSError as error:
             raise ValueError(f"{path} can't be written: {error.strerror}.") from None
     return paths
-
-
-@contextmanager
-def drafted(path: Path) -> Iterator[Path]:
-    """A file or a folder that is made at the path which this yields takes the place of `path` once it is whole."""
-    if _is_special(path):
-        yield path
-        return
-    real = Path(os.path.realpath(path))
-    with tempfile.TemporaryDirectory(dir=real.parent, prefix=".rldiag-") as scratch:
-        yield (draft := Path(scratch, real.name))
-        if real.exists():
-            shutil.copymode(real, draft)
-        os.replace(draft, real)
 
 
 def write_each(paths: Mapping[str, Path], writers: Mapping[str, Callable[[Path], object]]) -> list[str]:

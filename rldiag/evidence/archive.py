@@ -2,8 +2,6 @@
 
 import json
 import math
-import os
-import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -14,6 +12,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from rldiag.drafts import drafted
 from rldiag.evidence.saved import CLASSES, NAMES, RENAMED
 
 VERSION = 2
@@ -36,12 +35,9 @@ def write(path: Path, content: Any) -> None:
     manifest = json.dumps({"version": VERSION, "content": _encoded(content, block)})
     if not path.parent.is_dir():
         raise FileNotFoundError(f"path must be in a folder that exists, but {path.parent} doesn't.")
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".rldiag-") as scratch:
-        draft = Path(scratch, "draft")
-        with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-            archive.writestr(MANIFEST, manifest)
-            archive.writestr(BLOCK, bytes(block))
-        os.replace(draft, path)
+    with drafted(path) as draft, zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        archive.writestr(MANIFEST, manifest)
+        archive.writestr(BLOCK, bytes(block))
 
 
 def read(path: Path, upgrade: Callable[[int, dict[str, Any]], dict[str, Any]]) -> dict[str, Any]:

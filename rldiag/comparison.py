@@ -86,7 +86,7 @@ class Comparison:
         else:
             lacking = " and ".join(name for name, found in zip("AB", settings, strict=True) if not found)
             self._remarks.append(f"Settings weren't compared, since the files of {lacking} hold none")
-        self._curves = first, second = list(map(_curves_of, runs))
+        self._curves = first, second = list(map(_joined_curves, runs))
         for tag in dict.fromkeys([*first, *second]):
             if tag not in first or tag not in second:
                 yield (
@@ -158,7 +158,7 @@ def _of_setups(a: Trace, b: Trace) -> Iterator[Row]:
         yield "wrapper", "order", " > ".join(a.wrappers), " > ".join(b.wrappers)
 
 
-def _curves_of(run: Run) -> dict[str, Curve]:
+def _joined_curves(run: Run) -> dict[str, Curve]:
     """A folder's runs follow each other on each curve."""
     means = run.evaluations.groupby(["run", "evaluation"], sort=False).agg(
         step=("step", "first"), value=("reward", "mean")

@@ -134,4 +134,7 @@ def labelled(label: str, text: str) -> str:
 
 
 def counted(number: int, plural: str) -> str:
-    return f"{number:,} {re.sub(r'((?<=ss)e)?s(?= with| of|$)', '', plural, count=1) if number == 1 else plural}"
+    if number != 1:
+        return f"{number:,} {plural}"
+    either = plural if " of " in plural else plural.replace("s and ", " or ")
+    return "1 " + re.sub(r"((?<=ss)e)?s(?= (with|of|during|logged) |$)", "", either, count=1)

@@ -12,9 +12,9 @@ EVIDENCE = {
     "SB3 under watch": f"{_OF_AN_ENV} {_OF_UPDATES} {_OF_BUFFERS} {_OF_PREDICT} Resumption ResetBoundary Targets "
     "ReplayResumption ScheduleTurn Setting Load Stops BestScore Interval EvaluationLog LoggedValue Readings "
     "TrainingScores",
-    "A loop under watch": f"{_OF_AN_ENV} {_OF_UPDATES} Rollout LogProbs Targets Misordered LossObservations ResetRows "
-    "Episode EnvPair TrainingDecision TrainingCall EvalObservations StatisticsCount ScheduleTurn TrainingScores "
-    "EvaluationScores LoopEvaluationScores",
+    "A loop under watch": f"{_OF_AN_ENV} {_OF_UPDATES} Rollout LogProbs Targets BlankRows Miscomputed "
+    "LossObservations ResetRows Episode EnvPair TrainingDecision TrainingCall EvalObservations StatisticsCount "
+    "ScheduleTurn TrainingScores EvaluationScores LoopEvaluationScores",
     "check(model)": f"{_OF_AN_ENV} {_OF_BUFFERS}",
     "check_eval": f"{_OF_PREDICT} EnvPair",
     "check_env": f"{_OF_AN_ENV} Inputs EnvFiniteness Reseeding OtherActions Succession Failure Reuse Signals "

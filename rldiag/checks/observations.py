@@ -51,6 +51,7 @@ EVAL_SHARES_TRAIN_ENV = Fault(
     unless="",
     notebook="08_eval_vs_training",
     within="in",
+    spoils=("obs-stale",),
 )
 _LOSSY = "the observation loses information in the cast to its space's dtype"
 

@@ -115,7 +115,9 @@ def examine_stops(tallies: Sequence[Stops], ledger: Ledger) -> None:
 @check("update", LoadForTraining, [LOAD_DISCARDED])
 @check("evaluation", Load, [LOAD_DISCARDED])
 def examine_load(load: Load, ledger: Ledger) -> None:
-    ledger.examined(fault := replace(LOAD_DISCARDED, fix=f"load returns a new {load.kind}, so {load.in_place}"), 1)
+    fix = f"load returns a new {load.kind}, so {load.in_place}"
+    spoils = (NORM_STATS_MISSING.code,) * load.holds_statistics
+    ledger.examined(fault := replace(LOAD_DISCARDED, fix=fix, spoils=spoils), 1)
     if load.is_discarded:
         summary = f"the {load.kind} that was loaded is dropped, and the one that load was called on goes on,"
         ledger.found(fault, Sighting(summary, 1, {}, pd.DataFrame([{"loaded": load.kind, "line": load.location}])))

@@ -80,7 +80,7 @@ def candidates(arrays: Iterable[tuple[Held, Layout]], critics: list[Critic], fra
             if is_scattered or _agree_in_mid_episode(numbers, grid.rewards, ~inner):
                 continue
             for holds_returns in (False, True) if grid.has_critic and not held.is_target else (True,):
-                if holds_returns and grid.has_critic and _is_standardised(numbers[~grid.unreal]):
+                if holds_returns and grid.has_critic and is_standardised(numbers[~grid.unreal]):
                     continue
                 stored = np.where(unvalued, np.nan, numbers - np.nan_to_num(grid.values) * holds_returns)
                 for relation in relations(stored, grid, fractions, not (holds_returns and grid.has_critic)):
@@ -92,7 +92,7 @@ def candidates(arrays: Iterable[tuple[Held, Layout]], critics: list[Critic], fra
     return found
 
 
-def _is_standardised(numbers: Array) -> bool:
+def is_standardised(numbers: Array) -> bool:
     """Where every step pays the same, standardised returns would pass for those of another reward."""
     return len(numbers) > 1 and abs(numbers.mean()) < 1e-4 and min(abs(numbers.std(ddof=n) - 1) for n in (0, 1)) < 1e-3
 

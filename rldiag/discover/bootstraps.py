@@ -84,12 +84,19 @@ def fit_of(rows: SampledRows, earlier: Fit | None) -> Fit | None:
     best = max(fits, key=_merit, default=None)
     if earlier is not None:
         is_better = best is not None and best.share > earlier.share - 0.01 * (not earlier.pinned)
-        best = best if best and is_better and not (np.isnan(best.reward_scale) and earlier.pinned) else earlier
+        had_envs_rewards = earlier.pinned and not np.isnan(earlier.reward_scale)
+        best = best if best and is_better and not (np.isnan(best.reward_scale) and had_envs_rewards) else earlier
     return best and _with_given(rows, best)
 
 
 def _with_given(rows: SampledRows, fit: Fit) -> Fit:
-    return fit if np.isnan(fit.reward_scale) else replace(fit, given=_given(rows, fit))
+    """Rewards that are clipped are the env's on some rows, and the program's own on the others."""
+    if np.isnan(fit.reward_scale):
+        return fit
+    if (given := _given(rows, fit)) is None:
+        return replace(fit, given=None)
+    as_given = _scored(replace(fit, reward_scale=np.nan, given=given), _table(rows, fit.bootstrap, fit.n_steps), rows)
+    return replace(fit, given=given, share=max(fit.share, as_given.share))
 
 
 def _merit(fit: Fit) -> tuple[float | bool, ...]:
@@ -173,7 +180,8 @@ def _given_fits(rows: SampledRows, name: Hashable, n_steps: int, table: _Table) 
         rest = table.targets - rows.columns[given].values[table.rows]
         with np.errstate(all="ignore"):
             discount = float(np.median(np.nan_to_num(rest / table.bootstraps)))
-        if MIN_GAMMA**n_steps <= discount <= 1 and len(np.unique(table.bootstraps)) >= 3:
+        # With no discount and no known reward, any sum of two columns would pass for a target.
+        if MIN_GAMMA**n_steps <= discount < 0.9999 and len(np.unique(table.bootstraps)) >= 3:
             gammas = _roundings(discount ** (1 / n_steps))
             fits = [_scored(Fit(name, n_steps, gamma, n_steps, np.nan, 0, given), table, rows) for gamma in gammas]
             if (best := max(fits, key=lambda fit: fit.share)).share > 2 * MIN_SHARE:
@@ -200,7 +208,8 @@ def _scored(fit: Fit, table: _Table, rows: SampledRows) -> Fit:
     is_given = np.isnan(fit.reward_scale)
     summed = rows.columns[fit.given].values[table.rows] if is_given else fit.reward_scale * table.summed(fit)
     agrees = table.agrees(summed, fit.discounts[-1])
-    pinned = fit.pinned or (agrees & ~table.agrees(summed, fit.discounts[-1] - 0.004)).any()
+    others = (table.agrees(summed, fit.discounts[-1] + change) for change in (-0.004, 0.004))
+    pinned = fit.pinned or all((agrees & ~other).any() for other in others)
     # A row with no bootstrap is the checks' to judge. Counting it would favour a column that was already masked.
     is_valued = ~np.isin(table.rows, table.rows[table.agrees(summed, 0.0)])
     share = table.share(agrees, is_valued) if table.share(is_valued) >= MIN_SHARE / 2 else 0.0

@@ -2,13 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice, product
 
 import numpy as np
 
 from rldiag.discover.history import StepRows
 from rldiag.discover.holdings import NetworkOutput
+from rldiag.discover.rows import UNKNOWN
 from rldiag.evidence.arrays import Array
 
 MAX_HEADS = 8
@@ -48,7 +49,7 @@ def critics(steps: StepRows, outputs: list[NetworkOutput], groups: list[Array]) 
     """The likeliest `outputs` come first. Each of `groups` is the places in `steps` of one env, or of several."""
     by_head: dict[tuple[Hashable, int], list[NetworkOutput]] = defaultdict(list)
     for output in outputs:
-        by_head[output.head, output.version].append(output)
+        by_head[output.head, output.version].append(_with_final_keys(output, steps, groups))
     keys = [steps.acted_on, steps.next_observations, steps.following]
     found: list[Critic] = []
     for said in by_head.values():
@@ -66,6 +67,14 @@ def critics(steps: StepRows, outputs: list[NetworkOutput], groups: list[Array]) 
                 found.append(critic)
     yield from found
     yield Critic(None, *np.zeros((3, len(steps))))
+
+
+def _with_final_keys(output: NetworkOutput, steps: StepRows, groups: list[Array]) -> NetworkOutput:
+    """In a call on all the next observations, in the order of the steps, an unknown row is known by its place."""
+    for wanted in (steps.next_observations[group] for group in groups):
+        if output.keys is not None and len(output.keys) == len(wanted) and (output.keys == wanted).mean() > 0.5:
+            return replace(output, keys=np.where(output.keys == UNKNOWN, wanted, output.keys))
+    return output
 
 
 def _in_step_order(steps: StepRows, said: list[NetworkOutput], groups: list[Array]) -> Iterator[Array]:
@@ -95,7 +104,9 @@ def _critic(steps: StepRows, keys: list[Array], said: list[NetworkOutput], value
         if output.keys is None:
             loose.append(row)
             continue
-        for key, value in zip(output.keys.tolist(), row.tolist(), strict=True):
+        is_known = output.keys != UNKNOWN
+        loose.append(row[~is_known])
+        for key, value in zip(output.keys[is_known].tolist(), row[is_known].tolist(), strict=True):
             gaps.append(abs(table.setdefault(key, value) - value))
             if output.clock < steps.clock[-1]:
                 valued.add((output.clock, key))

@@ -56,6 +56,13 @@ class StepRows(EndFlags):
         before[order[1:][linked]], after[order[:-1][linked]] = order[:-1][linked], order[1:][linked]
         return before, after
 
+    @cached_property
+    def ages(self) -> Array:
+        """How many steps of each one's episode came before it, among these."""
+        order, places = np.lexsort((self.call, self.column)), np.arange(len(self))
+        starts = np.maximum.accumulate(places * (self.first | (self.neighbours[0] < 0))[order])
+        return (places - starts)[np.argsort(order)]
+
 
 class History:
     """The recorded steps of one env or vector env."""

@@ -63,7 +63,10 @@ class NetworkOutput:
 
 @dataclass(slots=True)
 class Column:
-    """One number for each row of a loss, computed on the way to it."""
+    """One number for each row of a loss, computed on the way to it.
+
+    A loop over the rows may have passed over those that need no bootstrap, and then there are fewer than B.
+    """
 
     values: Array  # (B,)
     keys: Array | None = None  # (B,) of the observations from which a network computed it; None if none did
@@ -89,4 +92,5 @@ class Used:
     columns: dict[Hashable, Column] = field(default_factory=dict)  # in the order in which they were computed
     precision: float = 0.0  # relative rounding of the arithmetic
     distributional: bool = False  # `numbers` are atoms of a support, before its projection
+    turn: int = 0  # how many terms of the same loss had this site before it
     moves_weights: bool = False  # a gradient went through `numbers`, to weights that a step then moved

@@ -2,22 +2,23 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from itertools import product
 
 import numpy as np
 
 from rldiag import returns
 from rldiag.discover import advantages
-from rldiag.discover.advantages import UNEXPLAINED, Candidate, CountMistakes, Identified, varies
+from rldiag.discover.advantages import UNEXPLAINED, Candidate, CountMistakes, Identified, is_standardised, varies
 from rldiag.discover.critics import Critic
 from rldiag.discover.history import StepRows
 from rldiag.discover.holdings import Held, Holdings
 from rldiag.discover.layouts import Layout, layout_of
 from rldiag.discover.placing import Series
 from rldiag.evidence.arrays import Array
-from rldiag.evidence.targets import Misordered
+from rldiag.evidence.targets import Miscomputed
 
 Arrays = list[tuple[Held, Layout]]
-MAX_REWARD_ARRAYS, MIN_PAIRS = 24, 8
+MAX_REWARD_ARRAYS, MIN_PAIRS, MAX_GAMMAS = 24, 8, 3
 
 
 @dataclass
@@ -27,7 +28,7 @@ class Reading:
     rollouts: list[Identified] = field(default_factory=list)
     explained: list[Series] = field(default_factory=list)
     unexplained: list[Series] = field(default_factory=list)
-    misordered: list[Misordered] = field(default_factory=list)
+    miscomputed: list[Miscomputed] = field(default_factory=list)
     needed_frames: bool = False
 
 
@@ -53,8 +54,8 @@ class Reader:
             left = [series for series in left if series not in reading.explained]
             found = self._identify(self._arrays(left))
         for series in left:
-            if misordered := self._misordered(series, reading.rollouts):
-                reading.misordered.append(misordered)
+            if miscomputed := self._miscomputed(series, reading.rollouts):
+                reading.miscomputed.append(miscomputed)
             else:
                 reading.unexplained.append(series)
         return reading
@@ -77,17 +78,31 @@ class Reader:
             if other := self._identify(used):
                 return other if found is None or other.mistakes <= found.mistakes else found
             arrays = arrays or used
-        return found or self._with_given_rewards(arrays)
+        return found or self._with_given_rewards(arrays) or self._discounted_by_time(placed)
+
+    def _discounted_by_time(self, terms: list[Series]) -> Identified | None:
+        """The policy gradient theorem weighs step t by gamma**t too, and a few programs keep that."""
+        weights = [series for series in terms if series.first.role == "weight"]
+        for gamma in [fraction for fraction in self.fractions if 0.5 <= fraction < 1][:MAX_GAMMAS] if weights else ():
+            for sign in (1, -1):
+                plain = [replace(one, numbers=sign * self._undiscounted(one, gamma), earlier=[]) for one in weights]
+                found = self._identify(self._arrays(plain))
+                if found is not None and found.mistakes < UNEXPLAINED and found.rollout.gamma == gamma:
+                    return found
+        return None
+
+    def _undiscounted(self, series: Series, gamma: float) -> Array:
+        """(R,)"""
+        return series.numbers / np.maximum(gamma**self.steps.ages, 1e-30)
 
     def _arrays(self, terms: list[Series]) -> Arrays:
-        found: dict[bytes, tuple[Held, Layout]] = {}
+        found: dict[tuple[str, bytes], tuple[Held, Layout]] = {}
         for series in terms:
             name = f"the {'targets' if series.first.role == 'target' else 'weights'} of the loss"
             for numbers in filter(varies, [series.numbers, *series.earlier]):
                 if layout := layout_of(numbers, self.steps):
-                    found.setdefault(
-                        numbers.tobytes(), (Held(name, numbers[layout.rows], series.first.role == "target"), layout)
-                    )
+                    held = Held(name, numbers[layout.rows], series.first.role == "target")
+                    found.setdefault((name, numbers.tobytes()), (held, layout))
         return list(found.values())
 
     def _identify(self, arrays: Arrays, critics: list[Critic] | None = None) -> Identified | None:
@@ -136,7 +151,9 @@ class Reader:
         rollout, at_once = found.rollout, found.candidate.critic.valued_at_once
         if not found.mistakes or at_once is None:
             return found
-        rewards = np.where(found.candidate.layout.of_steps(at_once) & rollout.timed_out, np.nan, rollout.rewards)
+        may_be_folded = found.candidate.layout.of_steps(at_once)
+        may_be_folded[-1] = True  # Valuing it at once, and valuing the whole rollout afterwards, can't be told apart.
+        rewards = np.where(may_be_folded & rollout.timed_out, np.nan, rollout.rewards)
         return replace(found, rollout=replace(rollout, rewards=rewards, unreal=np.isnan(rewards)))
 
     def _by_step(self, found: Identified, cells: Array) -> Array:
@@ -156,9 +173,12 @@ class Reader:
         for used, places in (batch for other in fitted for batch in other.batches[::-1]):
             current[places[places >= 0]] = used.predictions[places >= 0]
         options = [[stored, values], [stored, values, current]]
+        if series.first.role == "target" and self._misfitted(series, found):
+            return False
         if series.first.role == "target" and not found.candidate.relation.standardised:
             options = [[stored + values]]  # A critic that is fitted to any other mix of them is wrong.
-        for numbers, columns in ((one, two) for one in [series.numbers, *series.earlier] for two in options):
+        by_time = [self._undiscounted(series, found.rollout.gamma)] if series.first.role == "weight" else []
+        for numbers, columns in product([series.numbers, *series.earlier, *by_time], options):
             table = np.stack([numbers, *columns, np.ones_like(stored)], axis=1)
             table[self.steps.only_reset] = np.nan
             parts = [table[places[places >= 0]] for _, places in series.batches if len(places) > 2 * table.shape[1]]
@@ -166,9 +186,31 @@ class Reader:
                 return True
         return False
 
-    def _misordered(self, series: Series, found: list[Identified]) -> Misordered | None:
+    def _misfitted(self, series: Series, found: Identified) -> Miscomputed | None:
+        """The critic itself is fitted to the bare advantages, or to its values plus standardised ones."""
+        (used, places), values, candidate = series.batches[0], found.candidate.critic.values, found.candidate
+        is_the_critic = np.allclose(used.predictions[places >= 0], values[places[places >= 0]], rtol=1e-4, atol=1e-6)
+        stored = self._by_step(found, candidate.stored)
+        rows = np.flatnonzero(np.isfinite(series.numbers + stored + values) & ~self.steps.only_reset)
+        if not (is_the_critic and candidate.shows_critic and len(rows) >= 2 * MIN_PAIRS and values[rows].std()):
+            return None
+        targets, gains, values = series.numbers[rows], stored[rows], values[rows]
+        facts = self.steps.call[rows], self.steps.column[rows], targets
+        expected = self._by_step(found, returns.advantages(found.rollout))[rows] + values
+        raw = expected - values if candidate.relation.standardised else gains
+        if np.allclose(targets, raw, rtol=1e-4, atol=1e-5) and values.std() > 1e-3 * raw.std():
+            return Miscomputed("bare advantages", *facts, expected, used.location)
+        added = targets - values
+        is_unit = abs(added.std() - 1) < 0.2 < abs(raw.std() - added.std())
+        if is_unit and values.std() > 1e-3 and _is_linear(np.stack([added, gains, np.ones(len(rows))], axis=1)):
+            return Miscomputed("standardised advantages", *facts, expected, used.location)
+        return None
+
+    def _miscomputed(self, series: Series, found: list[Identified]) -> Miscomputed | None:
         used, steps = series.first, self.steps
         for identified in found:
+            if used.role == "target" and (misfitted := self._misfitted(series, identified)):
+                return misfitted
             deltas = self._by_step(identified, returns.deltas(identified.rollout))
             ways = [(series.numbers, np.arange(len(steps)))]
             ways += [(one.numbers.reshape(one.shape), rows.reshape(one.shape)) for one, rows in series.batches[:1]]
@@ -176,14 +218,23 @@ class Reader:
                 for axis in range(numbers.ndim):
                     along = np.moveaxis(numbers, axis, 0), np.moveaxis(places, axis, 0)
                     if rows := _recursion_between_strangers(*along, deltas, steps):
-                        return Misordered("across rows", *rows, used.location)
-        if len(np.unique(steps.column)) == 1 and not found:
-            backwards = [(Held("", held.numbers[::-1]), way) for held, way in self._arrays([series]) if way.whole]
-            if (right := self._identify(backwards)) and not right.mistakes and right.candidate.relation.proven:
-                moved = np.flatnonzero(series.numbers != series.numbers[::-1])
-                pair = series.numbers[moved], series.numbers[::-1][moved]
-                return Misordered("backwards", steps.call[moved], steps.column[moved], *pair, used.location)
-        return None
+                        return Miscomputed("across rows", *rows, used.location)
+        return None if found else self._backwards(series)
+
+    def _backwards(self, series: Series) -> Miscomputed | None:
+        steps, mirrored = self.steps, series.numbers.copy()
+        for column in np.unique(steps.column):
+            mirrored[steps.column == column] = series.numbers[steps.column == column][::-1]
+        arrays = self._arrays([replace(series, numbers=mirrored, earlier=[])])
+        right = self._identify([(held, way) for held, way in arrays if way.whole])
+        if right is None or right.mistakes or not right.candidate.relation.proven:
+            return None
+        # Where every step pays the same, other numbers follow that recursion too, with some scale and offset.
+        if right.candidate.relation.standardised and not is_standardised(series.numbers):
+            return None
+        moved = np.flatnonzero(np.isfinite(mirrored) & (series.numbers != mirrored))
+        facts = steps.call[moved], steps.column[moved], series.numbers[moved], mirrored[moved]
+        return Miscomputed("backwards", *facts, series.first.location)
 
 
 def _is_worth_reading(series: Series) -> bool:

@@ -42,6 +42,7 @@ class Observations:
         self.widths: set[int] = set()
         self.known: dict[int, int] = {}  # from the key of a form to that of its observation; UNKNOWN if several
         self.has_forms = False  # besides the observations themselves
+        self._one_hots: set[int] = set()  # the widths whose rows are all known
 
     def add(self, observations: Parts, rows: int) -> tuple[Array, Array]:
         """Returns them as (rows, D), perhaps as a view, and their keys."""
@@ -62,6 +63,17 @@ class Observations:
         for form, key in zip(forms.tolist(), keys.tolist(), strict=True):
             if self.known.setdefault(form, key) not in (key, form):
                 self.known[form] = UNKNOWN
+
+    def complete_one_hots(self, width: int) -> None:
+        """The policy is never asked about a final state. Once other states show the code, its row is known too."""
+        if self.widths != {1} or not 2 < width <= MAX_NUMBERS or width in self._one_hots:
+            return
+        forms, keys = keys_of(np.eye(width)), keys_of(np.arange(width)[:, None])
+        pairs = zip(forms.tolist(), keys.tolist(), strict=True)
+        agreeing = [self.known[form] == key for form, key in pairs if form in self.known]
+        if len(agreeing) > 2 and all(agreeing):
+            self._one_hots.add(width)
+            self.add_forms(forms, keys)
 
     def resolved(self, forms: Array) -> Array:
         """A form that was never seen stands for itself."""

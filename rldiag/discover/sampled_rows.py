@@ -50,11 +50,24 @@ class SampledRows:
         return np.concatenate(arrays)[self._kept]
 
     def _column(self, batches: list[Used], name: Hashable, has_keys: bool) -> Column:
-        parts = [used.columns.get(name) or Column(np.full(len(used.keys), np.nan)) for used in batches]
+        parts = [self._for_each_row(used, used.columns.get(name)) for used in batches]
         keys = [np.zeros(len(part.values), np.uint64) if part.keys is None else part.keys for part in parts]
         return Column(
             self._joined([part.values for part in parts]), self._resolved(self._joined(keys)) if has_keys else None
         )
+
+    def _for_each_row(self, used: Used, column: Column | None) -> Column:
+        """The rows that a short column passes over are those whose target is a bare reward."""
+        if column is not None and len(column.values) == len(used.keys):
+            return column
+        if column is not None and column.keys is not None:
+            numbers = used.numbers.astype(np.float32)
+            is_valued = ~np.isin(numbers, self.steps.rewards.astype(np.float32)) & (numbers != numbers.round(2))
+            if np.count_nonzero(is_valued) == len(column.values):
+                values, keys = np.zeros(len(numbers)), np.zeros(len(numbers), np.uint64)
+                values[is_valued], keys[is_valued] = column.values, column.keys
+                return Column(values, keys)
+        return Column(np.full(len(used.keys), np.nan))
 
     def expect(self, bootstrap: Hashable) -> None:
         """A program that needs no bootstrap for these rows may not have computed one."""

@@ -15,7 +15,6 @@ class ReplayResumption:
 
     step: int
     past: int  # the rows that it had stored, as far as they fit the buffer
-    rows_before: int  # as the call began
     rows: int  # at the update
     needed: int  # what a new model waits for
     waited: bool  # it collected more than once before the update
@@ -66,6 +65,7 @@ class Load:
     is_discarded: bool  # the result was dropped unread, and differs from the object
     in_place: str  # the call that would have loaded into it
     location: str | None = None
+    holds_statistics: bool = False
 
 
 class LoadForTraining(Load):

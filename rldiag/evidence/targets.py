@@ -61,10 +61,10 @@ class Targets:
 
 
 @dataclass
-class Misordered:
-    """R rows of a loss whose numbers were computed along another order than that of the env's steps."""
+class Miscomputed:
+    """R rows of a loss whose numbers were put together wrongly from sound parts."""
 
-    how: Literal["across rows", "backwards"]
+    how: Literal["across rows", "backwards", "bare advantages", "standardised advantages"]
     calls: Array  # (R,)
     envs: Array  # (R,)
     used: Array  # (R,)
@@ -78,6 +78,15 @@ class LossObservations:
 
     rows: int  # that were recognised
     overwritten: int  # that hold the last content of an array which the env reuses, and not what was acted on
+    location: str | None
+
+
+@dataclass
+class BlankRows:
+    """The rows of some batches, and those among them whose observation is all zeros, which no env gave."""
+
+    rows: int
+    blank: int  # that got a gradient, as padding doesn't
     location: str | None
 
 

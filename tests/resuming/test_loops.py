@@ -338,6 +338,15 @@ def test_an_evaluation_on_the_training_env(ending):
     assert not report.codes or "the training step" in source_at(finding(report, "eval-shares-train-env").location)
 
 
+def test_an_evaluation_on_the_training_env_that_stops_in_mid_episode():
+    def evaluate(self):
+        seen = self.env.reset()[0]
+        for _ in range(3):
+            seen = self.env.step(self.act(seen))[0]
+
+    assert audited(lambda: Learner().train(each=EACH, every=(70, evaluate))).codes == {"eval-shares-train-env"}
+
+
 @pytest.mark.parametrize("make", [same_step, lambda make, envs: gym.vector.SyncVectorEnv([make] * envs)])
 @pytest.mark.parametrize("logs", [True, False])
 @pytest.mark.parametrize("rule", ["first five", "first twelve", "one each"])

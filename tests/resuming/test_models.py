@@ -206,6 +206,24 @@ def test_a_load_whose_result_is_dropped(load, goes_on, monkeypatch):
     assert "load(" in source_at(judge(program, "load-discarded").location)
 
 
+def test_statistics_that_were_loaded_and_dropped_are_one_finding():
+    model = small_ppo(trained := VecNormalize(poles())).learn(128)
+    trained.save("statistics")
+
+    def program(broken):
+        env = VecNormalize(poles(1), training=False)
+        if broken:
+            env.load("statistics", poles(1))
+        else:
+            env = env.load("statistics", poles(1))
+            env.training = False
+        evaluate_policy(model, env, 2)
+
+    broken = audited(program, True)
+    assert broken.codes == {"load-discarded"} and "env.load(" in source_at(broken.findings[0].location)
+    assert audited(program, False).ok
+
+
 def test_loading_to_evaluate_or_to_compare():
     small_ppo(poles()).learn(32).save("model")
 

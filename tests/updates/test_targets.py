@@ -104,6 +104,39 @@ STYLES = {
         ),
         Q,
     ),
+    "the greatest taken in NumPy": (
+        "q_agent",
+        (LATER, "torch.tensor(self.lagging(self.successors[rows]).numpy().max(1))"),
+        Q,
+    ),
+    "row by row": ("q_agent", (LATER, "torch.stack([self.lagging(one).max() for one in self.successors[rows]])"), Q),
+    "row by row, past the endings": (
+        "q_agent",
+        (
+            LATER,
+            "torch.tensor([self.lagging(self.successors[row]).numpy().max() if self.weights[row] else 0 for row in rows])",
+        ),
+        Q,
+    ),
+    "clipped rewards": ("q_agent", ("float(row[2])", "min(float(row[2]), 1.0)"), Q),
+    "outputs in half precision": (
+        "q_agent",
+        ("guess = self", "with torch.autocast('cpu'): guess = self", "(guess, goal)", "(guess.float(), goal)"),
+        Q,
+    ),
+    "a warm-up as long as a rollout": (
+        "q_agent",
+        (
+            *("0.95, 130", "0.95, 440", "step >= 90", "step >= 400"),
+            *(
+                "self.sums[rows] +",
+                "(self.sums[rows] + 8) / 8 +",
+                "self.optimiser.step()",
+                "self.optimiser.step(); self.optimiser.step()",
+            ),
+        ),
+        {"gamma": 0.95, "n_steps": 1},
+    ),
     "quantiles": ("q_agent", QUANTILES, Q),
     "categorical": ("q_agent", CATEGORICAL, Q),
     "soft": ("soft_actor", (), SOFT),
@@ -244,8 +277,8 @@ def test_returns_that_were_never_put_back_in_order():
             ("gain = (gain - gain.mean()) / (gain.std() + 1e-8)", "gain = torch.rand(20)"),
             "the advantages at one_head.py",
         ),
-        ("one_head", ("gains + values", "gains"), "the targets at one_head.py"),
-        ("one_head", ("gains + values", "gains / gains.std() + values"), "the targets at one_head.py"),
+        ("one_head", ("gains + values", "3 * gains + values"), "the targets at one_head.py"),
+        ("q_agent", ("* later", "* later + self.online(self.states[rows]).detach().log_softmax(1)[:, 0]"), "follow no"),
     ],
 )
 def test_numbers_that_follow_no_recipe_are_neither_ok_nor_blamed(script, edits, reason):
@@ -313,6 +346,7 @@ def test_numbered_states_as_one_hot_rows():
     report = run("q_agent", *lake).report
     assert report.ok and report.recovered["gamma"] == 0.95, report
     assert run("q_agent", *lake, *MERGED["q_agent"]).report.codes == {CUT}
+    assert run("q_agent", *lake, "0.0 if terminated else ", "").report.codes == {"termination-bootstrapped"}
 
 
 def test_evaluation_on_the_training_seed_is_not_taken_for_training():
@@ -339,3 +373,95 @@ def test_an_online_learner_s_first_time_limit_is_examined_however_late():
 def test_the_end_of_a_long_rollout_is_examined_later_in_the_run():
     late = ("2, 40", "5, 300", "(not cuts[t])", "(not cuts[t] or rollout > 0)")
     assert run("one_head", *late).report.codes == {"boundary-ignored"}
+
+
+@pytest.mark.parametrize(
+    ("goals", "words"), [("gains", "to the advantages"), ("gains / gains.std() + values", "standardised first")]
+)
+def test_a_critic_that_is_fitted_to_the_wrong_sum(goals, words):
+    broken = run("one_head", "gains + values", goals)
+    assert broken.report.codes == {UNEXPLAINED} and words in broken.report.findings[0].message
+    assert (
+        "value - goal" in broken.line(UNEXPLAINED) and "advantages + values" in broken.report.findings[0].details["fix"]
+    )
+
+
+def test_slots_that_were_never_filled():
+    report = run("q_agent", "min(self.count, ROOM)", "200").report
+    assert report.codes == {UNEXPLAINED} and "observation of zeros" in report.findings[0].message
+
+
+def test_rewards_that_slip_only_once_the_memory_wraps():
+    late = (
+        "130, 4000",
+        "700, 300",
+        "step >= 90:",
+        "step >= 90 and step % 2:",
+        "self.sums[rows]",
+        "self.sums[rows - (self.count > ROOM) * 1]",
+    )
+    assert run("q_agent", *late).report.codes == {"rewards-shifted"}
+
+
+def test_returns_that_are_weighed_by_the_discount_so_far():
+    weighed = (*ALONE, "torch.tensor(to_go)", "torch.tensor(to_go) * 0.9 ** torch.arange(len(to_go))")
+    report = run("reinforce", *weighed).report
+    assert report.ok and report.recovered["gamma"] == 0.9, report
+
+
+def test_a_rollout_s_end_with_no_bootstrap_beside_time_limits_with_one():
+    report = run("one_head", "    gains, running", "    laters[-1] = 0\n    gains, running").report
+    assert report.codes == {CUT} and "rollout's end" in report.findings[0].message
+
+
+def test_final_observations_in_a_form_that_the_policy_never_got():
+    at_the_end = (
+        *RUNNING_MEAN,
+        *("0.0 if terminated else policy_and_value(torch.tensor(then))[1].item()", "then"),
+        *(
+            "    gains, running",
+            "    laters = policy_and_value(torch.tensor(laters))[1].detach().numpy()\n    gains, running",
+        ),
+    )
+    report = run("one_head", *at_the_end).report
+    assert report.ok and CUT in passed(report) and report.recovered == GAE, report
+    assert run("one_head", *at_the_end, "* laters[t]", "* laters[t] * (not cuts[t])").report.codes == {CUT}
+
+
+@pytest.mark.parametrize("style", [(), CATEGORICAL], ids=["plain", "categorical"])
+def test_one_function_for_a_one_step_and_an_n_step_term(style):
+    both = (
+        *THREE_STEPS,
+        *style,
+        *("len(self.pending) == HORIZON", "len(self.pending) == self.horizon"),
+        *(
+            "    def learn(self):",
+            "    def loss(self):",
+            "        self.optimiser.zero_grad()\n",
+            "        return loss\n\n    def learn(self):\n        loss = self.loss() + brief.loss()\n        self.optimiser.zero_grad()\n",
+        ),
+        *(
+            "for step in",
+            "brief = Agent(4, 2); brief.online, brief.lagging, brief.horizon, agent.horizon = agent.online, agent.lagging, 1, 3\nfor step in",
+        ),
+        *(REMEMBER, f"{REMEMBER}; {REMEMBER.replace('agent', 'brief')}"),
+    )
+    report = run("q_agent", *both).report
+    assert report.ok and CUT in passed(report), report
+    assert run("q_agent", *both, "DISCOUNT**span", "DISCOUNT").report.codes == {"discount-mismatch"}
+
+
+def test_a_projection_that_clamps_its_indices_too():
+    report = run(
+        "q_agent", *CATEGORICAL, "        goal = ((1", "        (moved.long() + 1).clamp(max=23)\n        goal = ((1"
+    ).report
+    assert report.ok and report.recovered == Q, report
+
+
+def test_a_list_of_envs_with_one_call_of_the_policy():
+    assert run("listed").report.ok
+    assert run("listed", "seen = np.stack(following)", "np.stack(following)").report.codes == {"obs-stale"}
+    assert run("listed", "torch.cat(log_probs)", "torch.cat(log_probs).detach()").report.codes == {
+        "parameters-not-trained"
+    }
+    assert run("listed", "returns.insert(0, ahead)", "returns.append(ahead)").report.codes == {UNEXPLAINED}

@@ -17,6 +17,7 @@ import pandas as pd
 from rldiag.capture.envs import generators
 from rldiag.capture.locations import is_users_class, is_users_function
 from rldiag.evidence.arrays import brief, to_numpy
+from rldiag.findings import counted
 
 MAX_DEPTH, MAX_CELLS, MAX_ITEMS, MAX_NUMBERS = 6, 20_000, 100_000, 2**20
 SCALARS = (Number, np.bool_, str, bytes, Enum, type(None))
@@ -156,7 +157,7 @@ class Snapshot:
             return "not set"
         value, numbers = self.cells[name][0].value, self.numbers(name)
         if isinstance(value, CONTAINERS):
-            return f"{len(self.cells[name][0].content)} items{f' {brief(numbers)}' * bool(len(numbers))}"
+            return counted(len(self.cells[name][0].content), "items") + f" {brief(numbers)}" * bool(len(numbers))
         return brief(numbers) if len(numbers) and not isinstance(value, bool) else repr(value)[:40]
 
 

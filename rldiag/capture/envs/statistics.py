@@ -13,6 +13,7 @@ from rldiag.capture.envs.layers import is_transparent, is_vector, layers_of, loc
 from rldiag.evidence.arrays import Array, Parts, as_parts, stack
 from rldiag.evidence.evaluation import EvalObservations, TrainingClues
 
+FRESH = 0.1  # Statistics of fewer observations than this share of training's aren't the ones that it used.
 MAX_NUMBERS = 256  # of each part of an observation
 KNOWN_WRAPPERS = ("vec_env.VecNormalize", "vec_env.VecFrameStack", "vec_env.VecTransposeImage")
 

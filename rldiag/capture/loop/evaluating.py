@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rldiag.capture.envs.statistics import Normaliser, Scale, Viewer, unknown_wrappers
+from rldiag.capture.envs.statistics import FRESH, Normaliser, Scale, Viewer, unknown_wrappers
 from rldiag.capture.envs.track import Track
 from rldiag.capture.locations import running_line
 from rldiag.capture.scores.keeper import Use
@@ -138,7 +138,7 @@ class NormaliserWatch:
             ]
             if learned:
                 viewer.trained = Scale.together([theirs for _, theirs in learned])
-                viewer.fresh = bool(scale.parts) and scale.count < 0.1 * viewer.trained.count
+                viewer.fresh = bool(scale.parts) and scale.count < FRESH * viewer.trained.count
                 viewer.other_wrappers = bool(visit.wrappers - learned[0][0].wrappers)
             else:
                 viewer.fresh, viewer.clues = is_new, TrainingClues(None, None, None, False)

@@ -25,7 +25,6 @@ class Interruption:
     shown: Any  # what it has returned since
     reset_by: Any  # the code that last reset it
     site: tuple[Any, int] | None = None  # the code and line of the first step after it
-    is_at_a_start: bool = True
 
 
 class Interruptions:
@@ -39,7 +38,7 @@ class Interruptions:
     def was_reset(self, use: Use, track: Track) -> None:
         known, tally = self._open, use.tally
         if known is not None and known.use is use:
-            known.shown, known.reset_by, known.is_at_a_start = track.returned, _site()[0], True
+            known.shown, known.reset_by = track.returned, _site()[0]
         elif (tally.envs > 1 or not tally.just_ended) and tally.observation is not None and self._count < MAX_FOUND:
             self._open = Interruption(use, as_parts(tally.observation), track.returned, _site()[0])
         tally.observation = track.returned
@@ -49,18 +48,16 @@ class Interruptions:
         known = self._open
         if known is None or known.use is not use:
             return
-        if known.is_at_a_start or use.tally.just_ended:
-            site, known.is_at_a_start = _site(), False
-            known.site = known.site or site
-            if site != known.site:
-                self._open = None
-                is_past_the_end = use.tally.just_ended and use.tally.envs == 1 and not use.tally.is_batch
-                if is_past_the_end or (site[0] is not known.reset_by and _believes(known)):
-                    sides = [
-                        parts if use.tally.is_batch else pick(parts, None)
-                        for parts in (known.stale, as_parts(known.shown))
-                    ]
-                    self._found = Resumption(step, True, True, sides[0], sides[1], running_line())
+        site = _site()
+        known.site = known.site or site
+        if site != known.site:
+            self._open = None
+            is_past_the_end = use.tally.just_ended and use.tally.envs == 1 and not use.tally.is_batch
+            if is_past_the_end or (site[0] is not known.reset_by and _believes(known)):
+                sides = [
+                    parts if use.tally.is_batch else pick(parts, None) for parts in (known.stale, as_parts(known.shown))
+                ]
+                self._found = Resumption(step, True, True, sides[0], sides[1], running_line())
         known.shown = observation
 
     def updated(self) -> None:

@@ -84,7 +84,7 @@ class LoopLearner:
             trace.settings = (trace.settings or declared.of_program()) | declared.of_optimiser(optimiser, number)
 
     def attach(self, torch: "Torch") -> None:
-        from rldiag.capture.torch.tracer import unseen
+        from rldiag.capture.torch.modules import unseen
         from rldiag.capture.updates.tap import UpdateTap
 
         self.course.trace.unseen, self.course.has_loaded_weights = unseen, lambda: torch.has_loaded_weights

@@ -12,7 +12,7 @@ from rldiag.capture.sb3.resuming import ResumeTap
 from rldiag.capture.scores import declared
 from rldiag.capture.scores.keeper import Scorekeeper
 from rldiag.capture.scores.tracing import Tracing
-from rldiag.capture.torch.tracer import unseen
+from rldiag.capture.torch.modules import unseen
 from rldiag.evidence import resuming
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.resuming import OF_FILES, OF_RESUMING, Interval, Load, LoadForTraining

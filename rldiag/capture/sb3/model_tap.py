@@ -18,7 +18,7 @@ from rldiag.capture.sb3.replay import ReplayTap
 from rldiag.capture.sb3.rollout_tap import RolloutTap
 from rldiag.capture.sb3.training_env import TrainingEnv
 from rldiag.capture.sb3.updates import ModelUpdates
-from rldiag.capture.torch.tracer import unseen
+from rldiag.capture.torch.modules import unseen
 from rldiag.capture.updates.expectations import (
     OF_UPDATES,
     expect_env,

@@ -8,12 +8,10 @@ from gymnasium import spaces
 from stable_baselines3.common.type_aliases import TrainFrequencyUnit
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from rldiag.capture.envs.statistics import Scale, observation_normaliser, scale_of, vec_normalisers
+from rldiag.capture.envs.statistics import FRESH, Scale, observation_normaliser, scale_of, vec_normalisers
 from rldiag.evidence.arrays import Parts
 from rldiag.evidence.resuming import StatisticsAge
 
-# Statistics of fewer observations than this share of the model's steps aren't the ones that it trained with.
-FRESH = 0.1
 # By a VecNormalize that was loaded while rldiag watched: its `training` and `norm_reward` in the file.
 as_saved: weakref.WeakKeyDictionary[VecNormalize, tuple[bool, bool]] = weakref.WeakKeyDictionary()
 

@@ -20,7 +20,7 @@ from rldiag.capture.envs.statistics import vec_normalisers
 from rldiag.capture.hooks import Hooks
 from rldiag.capture.locations import running_line
 from rldiag.capture.sb3 import normalisers, settings
-from rldiag.capture.torch.tracer import unseen
+from rldiag.capture.torch.modules import unseen
 from rldiag.evidence.arrays import to_numpy
 from rldiag.evidence.resuming import Load
 
@@ -79,7 +79,7 @@ class Origins:
 
     def _open(self, writer: Any, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         name, held = args[0] if args else kwargs.get("filename", ""), dict[str, tuple[int, bytes]]()
-        if isinstance(name, str | os.PathLike):
+        if isinstance(name, str | os.PathLike) and kwargs.get("override_existing", True):
             for one in (Path(name), Path(name, Monitor.EXT), Path(f"{name}.{Monitor.EXT}")):
                 with suppress(OSError):
                     held |= {os.path.realpath(one): _contents(one)} if one.is_file() else {}
@@ -98,7 +98,7 @@ class Origins:
             base = next(base for base in IN_PLACE if isinstance(owner, base))
             if isinstance(result, base) and result is not owner:
                 kind = type(result).__name__
-                evidence = Load(kind, False, IN_PLACE[base].format(kind), running_line())
+                evidence = Load(kind, False, IN_PLACE[base].format(kind), running_line(), base is VecNormalize)
                 self._loaded[owner] = self._unread[id(result)] = Loaded(weakref.ref(result), _digest(result), evidence)
                 self._spy()
         except Exception as error:

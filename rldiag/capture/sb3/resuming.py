@@ -35,8 +35,8 @@ class ResumeTap:
         self._stops.lost, self._stops.last_is_lost = self._stops.lost + self._stops.last_is_lost, False
         normaliser = next(iter(vec_normalisers(model.env)), None)
         if model.num_timesteps and (buffer := getattr(model, "replay_buffer", None)) is not None and model._n_updates:
-            past, rows = min(model.num_timesteps, buffer.buffer_size * buffer.n_envs), _rows(model)
-            self._replay = ReplayResumption(model.num_timesteps, past, rows, 0, 0, False, self._feed.location)
+            past = min(model.num_timesteps, buffer.buffer_size * buffer.n_envs)
+            self._replay = ReplayResumption(model.num_timesteps, past, 0, 0, False, self._feed.location)
         if model.num_timesteps:
             self._compare(model, normaliser, is_new_env)
         self._norm_reward = None if normaliser is None else normaliser.norm_reward

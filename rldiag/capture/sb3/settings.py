@@ -33,13 +33,12 @@ class Rate:
     """A scheduled rate in one call of learn."""
 
     turn: ScheduleTurn
-    schedule: int  # its identity
     is_read: bool = False
     moves: bool = False  # it was seen off its initial value, so it is no new constant
 
 
 class SettingTap:
-    """It reads the rates that were used, and never calls a schedule, which may count its calls."""
+    """It reads the rates that were used, and calls no schedule of the user's, which may count its calls."""
 
     def __init__(self, feed: Feed, as_built: Built) -> None:
         self._feed, self._built = feed, as_built
@@ -64,7 +63,7 @@ class SettingTap:
                 turn = ScheduleTurn(
                     name, model.num_timesteps, float(found[0]), found[1], 0, location=self._feed.location
                 )
-                self._rates[name] = Rate(turn, id(found[2]))
+                self._rates[name] = Rate(turn)
 
     def stepped(self, model: Any) -> None:
         self._steps += 1

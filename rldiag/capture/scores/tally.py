@@ -10,6 +10,8 @@ from rldiag.capture.envs.track import Track
 from rldiag.evidence.arrays import to_numpy
 from rldiag.evidence.scores import Score
 
+_SCALARS = (float, int, np.number)
+
 
 class Tally:
     """It sees the outermost calls, so its sums are of the rewards that the program got."""
@@ -33,7 +35,7 @@ class Tally:
         self.calls, self.observation = self.calls + 1, result[0]
         reward, first, second = result[1], result[2], result[3] if len(result) == 5 else False
         if not self.is_batch:
-            self.totals += reward if type(reward) is float else float(to_numpy(reward).sum())
+            self.totals += float(reward if isinstance(reward, _SCALARS) else to_numpy(reward).sum())
             self.just_ended = bool(first or second)
         else:
             self.totals += (
@@ -56,4 +58,5 @@ class Tally:
 
 
 def _any(flags: Any) -> bool:
-    return bool(np.count_nonzero(flags if type(flags) is np.ndarray else to_numpy(flags)))
+    flags = to_numpy(flags)
+    return 1 in flags.tobytes() if flags.dtype == bool else bool(flags.any())  # NumPy is slow on a few.

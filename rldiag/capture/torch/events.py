@@ -11,7 +11,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from rldiag.capture.hooks import ANY_THREAD, Hooks
 from rldiag.capture.lull import Lull
-from rldiag.capture.torch.modules import is_compiling, uncompiled
+from rldiag.capture.torch.modules import is_compiling, uncompiled, unseen
 
 # torch iterates over its hooks as it calls them, so one pair serves every listener of every thread.
 _listening: list["Events | Learning"] = []
@@ -77,7 +77,7 @@ class Events:
         return result
 
     def _tell_of_loss(self, loss: Any, inputs: Any) -> bool:
-        with torch._C.DisableTorchFunction():
+        with unseen():
             self._lull.last_loss = loss.detach() if loss.ndim == 0 else None
         if self._lull.passes_loss(loss):
             return False

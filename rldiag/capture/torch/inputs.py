@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from rldiag.capture.locations import Site
-from rldiag.capture.torch.modules import uncompiled
+from rldiag.capture.torch.modules import uncompiled, unseen
 from rldiag.evidence.arrays import Array, as_parts, to_numpy
 from rldiag.evidence.env import Inputs
 
@@ -56,7 +56,7 @@ class InputListener:
     def _hear(self, module: Any, inputs: tuple[Any, ...]) -> None:
         if self._was_given or torch._C._functorch.peek_interpreter_stack() is not None:
             return
-        with torch._C.DisableTorchFunction():
+        with unseen():
             given = (one for one in inputs if torch.is_tensor(one) and one.numel() == self._wanted.size)
             self._was_given = any(np.allclose(to_numpy(one).ravel(), self._wanted, 1e-3, 1e-5) for one in given)
 

@@ -206,7 +206,10 @@ def _categorical(node: Node, recent: list[Node]) -> Iterator[Meeting]:
     shape = len(output.rows), output.width
     if not np.allclose(target.numbers().reshape(shape).sum(axis=1), 1, atol=1e-3):
         return
-    clamped = (part.inputs[0] for part in reversed(recent) if part.operation == "clamp" and not part.grad)
+    earlier = recent[: recent.index(node)] if node in recent else recent  # A later term has a support of its own.
+    clamps = (part for part in reversed(earlier) if part.operation == "clamp" and not part.grad)
+    # The projection also clamps the indices of atoms.
+    clamped = (part.inputs[0] for part in clamps if part.value is not None and part.value.is_floating_point())
     for support in (part for part in clamped if part.shape == shape and part.operation == "add"):
         leaves = (part for part in ancestors([support]) if part.size == shape[1] and part.value is not None)
         spaced = [atoms for part in leaves if np.ptp(gaps := np.diff(atoms := part.numbers().ravel())) < 1e-3 * gaps[0]]

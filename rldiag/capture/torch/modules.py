@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 
+unseen = torch._C.DisableTorchFunction  # hides rldiag's own use of torch from its tracer
+
 # The public name came with torch 2.3.
 is_compiling: Callable[[], bool] = getattr(getattr(torch, "compiler", None), "is_compiling", None) or getattr(
     torch._utils, "is_compiling", lambda: False

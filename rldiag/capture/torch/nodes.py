@@ -44,6 +44,7 @@ class Node:
     is_layer: bool = False  # the layer's own output
     is_log_prob: bool = False  # a logarithm was taken since the last layer
     is_noisy: bool = False  # dropout or batch norm acted on it, in training mode
+    exported_at: Site | None = None  # where this output of a network was turned into plain numbers
     looked_up: bool = False  # its rows were looked for among the observations
 
     @property

@@ -57,7 +57,8 @@ class RowTable:
 
     def enter(self, tensor: torch.Tensor, rows: int, clock: int, version: int) -> Array:
         """Ids for what a layer is given, be it observations in a form of the program's own or something else."""
-        forms = _forms(tensor, tensor.numel() // rows)
+        forms = _forms(tensor, width := tensor.numel() // rows)
+        self.observations.complete_one_hots(width)
         return self._enter(forms, clock, version) | RECOGNISED * any(map(self.observations.known.get, forms.tolist()))
 
     def _enter(self, forms: Array, clock: int, version: int) -> Array:

@@ -56,9 +56,8 @@ class Tape:
     def known(self, tensor: Any) -> Node | None:
         entry = self._by_id.get(id(tensor))
         if entry is not None and entry[0]() is tensor and entry[1] == _changes(tensor):
-            node = entry[
-                2
-            ]  # An observation that outlives an update is looked up afresh, as its rows will be forgotten.
+            # An observation that outlives an update is looked up afresh, as its rows will be forgotten.
+            node = entry[2]
             return None if node.version < self.version and node.layer is None and node.rows is not None else node
         if (
             self._mapped
@@ -89,7 +88,9 @@ class Tape:
         """The inputs are taken first, since the operation may change them."""
         if name in ops.EXPORTS:
             node = self.known(_unwrapped(args[0]))
-            self.exports += [node] if node is not None and node.is_output else []
+            if node is not None and node.is_output:
+                self.exports.append(node)
+                node.exported_at = running_site()
             return None
         tensors = _tensors(args[:1] if name in ops.RESHAPES or name == "expand_as" else (*args, *kwargs.values()))
         if not tensors or not all(map(is_plain, tensors)):

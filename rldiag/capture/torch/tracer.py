@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack,
 from torch.utils._device import DeviceContext
 
 from rldiag.capture.hooks import Gate
-from rldiag.capture.torch.modules import is_compiling, uncompiled
+from rldiag.capture.torch.modules import is_compiling, uncompiled, unseen
 from rldiag.capture.torch.operations import IGNORED, name_of
 from rldiag.capture.torch.tape import Pending, Tape
 
@@ -24,7 +24,6 @@ SEEN_TWICE = "Using `torch.compile.module.` when there are global hooks"
 # Under any mode these would leave their fused kernels, and round differently.
 FUSED = (torch.nn.MultiheadAttention, torch.nn.TransformerEncoderLayer, torch.nn.TransformerEncoder)
 _alive: weakref.WeakSet["Tracer"] = weakref.WeakSet()
-unseen = torch._C.DisableTorchFunction  # for rldiag's own use of torch
 
 
 class Tracer(TorchFunctionMode):

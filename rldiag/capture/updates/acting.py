@@ -1,7 +1,7 @@
 """Find, at each env step, the network's output that chose the action, and what that network was given."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from rldiag.evidence.steps import Step
 from rldiag.evidence.updates import Choices
 
 STUDIED_STEPS = 4  # of each window, at which the policy's weights and logits are looked at
+MAX_LISTED_ENVS = 64
 
 
 @dataclass
@@ -46,6 +47,7 @@ class ActingTap:
         actions, table = flat({"": step.actions}, history.envs), self._tape.table
         # An earlier action may be stored, or repeated, after its step. A lean tape leaves out how this one was drawn.
         computed = [node for node in self._tape.exports if node.clock == self._tape.clock and not self._tape.is_lean]
+        computed = [self._own_row(node, history) for node in computed] if history.envs == 1 else computed
         choices = [choice for node in computed if (choice := _as_choice(node, actions))]
         choices = [choice for choice in choices if choice.is_exact] or choices
         if not choices:
@@ -63,6 +65,16 @@ class ActingTap:
             self._studied += 1
             self._study(last.node, history.calls * history.envs)
         return None if self._recurrence is None else self._recurrence.stepped(last.node, history, step)
+
+    def _own_row(self, node: Node, history: History) -> Node:
+        """One call of the policy may serve a list of envs, which are then stepped one by one."""
+        if node.value is None or not 1 < len(node.ids) <= MAX_LISTED_ENVS:
+            return node
+        own = np.flatnonzero(np.isin(self._tape.table.keys(node.ids), np.concatenate(history.recent)))
+        if len(own) != 1:
+            return node
+        value = node.value.reshape(len(node.ids), -1)[own[0]]
+        return replace(node, rows=node.ids[own], value=value, shape=tuple(value.shape))
 
     def _note_stale(self, history: History, step: Step, choice: Choice, keys: Array, envs: Array) -> None:
         if not len(envs):

@@ -74,9 +74,9 @@ class RolloutReader:
         # Where the critic is fitted to plain returns, the policy's advantages have the lambda to speak of.
         reading.rollouts.sort(key=lambda found: found.rollout.gae_lambda in (0, 1))
         for place, found in enumerate(reading.rollouts):
-            self._enter(found, reading.explained, holdings, is_first=not place, is_sound=not reading.misordered)
-        for misordered in reading.misordered:
-            self._feed.add(misordered)
+            self._enter(found, reading.explained, holdings, is_first=not place, is_sound=not reading.miscomputed)
+        for miscomputed in reading.miscomputed:
+            self._feed.add(miscomputed)
         if reading.rollouts:
             used = steps.column[reading.rollouts[0].candidate.layout.rows]
             self._enter_resets(steps, series, np.isin(steps.column, used))

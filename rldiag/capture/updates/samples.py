@@ -12,10 +12,11 @@ from rldiag.discover import bootstraps
 from rldiag.discover.bootstraps import Fit
 from rldiag.discover.history import StepRows
 from rldiag.discover.holdings import Term, Used
+from rldiag.discover.rows import Observations, keys_of
 from rldiag.discover.sampled_rows import SampledRows
 from rldiag.evidence.arrays import Array
 from rldiag.evidence.feed import Feed
-from rldiag.evidence.targets import LossObservations, Settings, Targets
+from rldiag.evidence.targets import BlankRows, LossObservations, Settings, Targets
 from rldiag.evidence.updates import TargetGradient
 
 FIRST_ROWS, ROWS, MAX_BATCHES = 256, 2048, 256  # pooled before a first reading, and before each later one
@@ -69,6 +70,8 @@ class SampleReader:
 
     def _read(self, pool: Pool, steps: StepRows, widest: int) -> bool:
         rows = SampledRows(pool.batches, steps, self._trail.observations, self._trail.is_complete)
+        if self._judges and len(rows) and rows.is_unchanged:
+            self._feed.add(_blank_rows(pool.batches, self._trail.observations))
         if not len(rows) or (fit := bootstraps.fit_of(rows, pool.fit)) is None:
             return False
         pool.fit, pool.read, pool.reproduced = fit, pool.read + len(rows), pool.reproduced + fit.share * len(rows)
@@ -130,6 +133,13 @@ class SampleReader:
 def _is_due(pool: Pool) -> bool:
     enough = ROWS if pool.fit is not None else max(FIRST_ROWS, 2 * pool.tried_at)
     return pool.rows >= enough or len(pool.batches) >= MAX_BATCHES or (not pool.fit and len(pool.batches) % 32 == 0)
+
+
+def _blank_rows(batches: list[Used], observations: Observations) -> BlankRows:
+    zeros = {int(keys_of(np.zeros((1, width)))[0]) for width in observations.widths} - observations.known.keys()
+    wanted = np.array(list(zeros), dtype=np.uint64)
+    blank = sum(np.count_nonzero(np.isin(one.keys, wanted) & one.trained) for one in batches if one.trained is not None)
+    return BlankRows(sum(len(one.keys) for one in batches), int(blank), batches[0].location)
 
 
 def _last_layers(node: Node, widest: int) -> dict[Layer, str | None]:

@@ -128,9 +128,10 @@ class Schedule:
             return False
         self._steps, self._updates = self._steps + steps, self._updates + 1
         if self.kind == "rollouts" or (self.kind is None and self._steps >= 32 * self._updates):
-            is_enough = (
-                self._steps >= self.quota.steps and not is_hunting and max(self.optimiser_steps, self._updates) > 1
-            )
+            # After a long warm-up, only the second update tells a replay learner from one that uses rollouts.
+            is_known = self.kind is not None or self._brief
+            repeats = max(self.optimiser_steps * is_known, self._updates)
+            is_enough = self._steps >= self.quota.steps and not is_hunting and repeats > 1
         else:
             is_enough = self.has_enough_losses(wants_time_limit)
         if not (is_enough or self._updates >= self.quota.most_losses):

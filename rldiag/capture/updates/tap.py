@@ -11,9 +11,10 @@ from rldiag.capture.locations import running_line, running_site
 from rldiag.capture.lull import Lull
 from rldiag.capture.torch import loss_forms, losses
 from rldiag.capture.torch.events import lowest_rate
+from rldiag.capture.torch.modules import unseen
 from rldiag.capture.torch.nodes import Node, ancestors, since_last_layer, weights_reached
 from rldiag.capture.torch.tape import Tape
-from rldiag.capture.torch.tracer import Tracer, unseen
+from rldiag.capture.torch.tracer import Tracer
 from rldiag.capture.updates import ratios
 from rldiag.capture.updates.acting import ActingTap
 from rldiag.capture.updates.finite import FiniteTap
@@ -164,6 +165,7 @@ class UpdateTap:
         """Returns each term whose target has a gradient, with the weights that this reaches."""
         feed, tape, update, step, leaks = self._feed, self.tape, self.update, self._trail.steps, []
         self._schedule.losses, update.traced_losses = self._schedule.losses + 1, update.traced_losses + 1
+        turns: Counter[Hashable] = Counter()
         feed.add(form := loss_forms.form_of(loss, step))
         for logits in loss_forms.logits_of(loss, step):
             feed.add(logits)
@@ -173,6 +175,7 @@ class UpdateTap:
             feed.add(ratio)
         for meeting in losses.meetings(loss, tape.table, tape.nodes[-8 * LOOKBACK :]) if not form.crossing else ():
             used, nodes = used_at(meeting, tape, self._reads != "forms")
+            used.turn, turns[used.site] = turns[used.site], turns[used.site] + 1
             update.rows[used.site] += len(used.keys)
             learned = [node for node in meeting.sources if node.grad]
             leaks += [(used, weights_reached(learned))] if learned else []

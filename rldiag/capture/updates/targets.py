@@ -5,9 +5,10 @@ from types import FrameType
 
 import numpy as np
 
+from rldiag.capture.torch.modules import unseen
 from rldiag.capture.torch.nodes import Node
 from rldiag.capture.torch.tape import Tape
-from rldiag.capture.torch.tracer import Tracer, unseen
+from rldiag.capture.torch.tracer import Tracer
 from rldiag.capture.updates import frames
 from rldiag.capture.updates.expectations import CALL_TO_ADD
 from rldiag.capture.updates.rollouts import MIN_TELLING, RolloutReader, tally
@@ -34,7 +35,7 @@ UNKNOWN = "the {} at {} follow no estimator that rldiag knows"
 RELAPSE = "the numbers at {} followed the env's steps at first, and no estimator that rldiag knows at step {:,}"
 ROLES = {"target": "targets", "weight": "advantages"}
 UNCHECKED = "Not compared: "
-MIN_REPRODUCED = 0.6
+MIN_REPRODUCED, MAX_TURNS = 0.6, 4
 
 
 class TargetReader:
@@ -52,6 +53,7 @@ class TargetReader:
         self._holdings, self._since = Holdings(), 0
         self._answers: list[NetworkOutput] = []
         self._explained: set[Term] = set()  # sites
+        self._sampled: set[Term] = set()  # those that were explained as samples
         self._unexplained: dict[Term, Used] = {}
         self._relapse: tuple[str, int] | None = None  # the line of a term that was explained, and when it no longer was
         self._relapses = 0
@@ -103,8 +105,11 @@ class TargetReader:
             if len(steps) >= MIN_ROWS and not self.is_replay:
                 explained = self._read_rollout(steps, [used for used, _ in terms])
                 terms = [term for term in terms if term[0].site not in explained]
+        # One function may serve a few terms of a loss, such as a one-step and an n-step one. A loop over rows has many.
+        has_few_turns = all(used.turn < MAX_TURNS and len(used.keys) > 1 for used, _ in terms)
         for used, nodes in terms:
             if used.role == "target":
+                used.site = (used.role, (used.site[1], used.turn)) if used.turn and has_few_turns else used.site
                 self.samples.add(used, nodes)
                 self._unexplained.setdefault(used.site, used)
         self.samples.speaks = self.kind != "rollouts"
@@ -144,7 +149,9 @@ class TargetReader:
         if not self._judges:
             return
         pools, feed = self.samples.pools, self._feed
-        self._explained |= {site for site, pool in pools.items() if pool.reproduced > MIN_REPRODUCED * pool.read}
+        self._sampled |= {site for site, pool in pools.items() if pool.reproduced > MIN_REPRODUCED * pool.read}
+        # A replay learner's first batch may be its whole memory, and pass for a rollout. That says little of the rest.
+        self._explained = self._sampled | {site for site in self._explained if not (self.is_replay and site in pools)}
         left = [used for site, used in self._unexplained.items() if site not in self._explained]
         left = [used for used in left if used.role == "target" or not self.is_replay]
         roles = {role for role, _ in self._explained}

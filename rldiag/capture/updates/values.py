@@ -9,11 +9,12 @@ import torch
 
 from rldiag.capture.torch import operations as ops
 from rldiag.capture.torch.losses import Meeting
-from rldiag.capture.torch.modules import eager, untouched
+from rldiag.capture.torch.modules import eager, unseen, untouched
 from rldiag.capture.torch.nodes import Layer, Node, since_last_layer
 from rldiag.capture.torch.tape import Tape
-from rldiag.capture.torch.tracer import Tracer, unseen
+from rldiag.capture.torch.tracer import Tracer
 from rldiag.discover.holdings import NetworkOutput
+from rldiag.discover.rows import UNKNOWN
 from rldiag.evidence.arrays import Array
 
 GREATEST = -99  # as a column
@@ -56,7 +57,10 @@ class ValueTap:
         assert node.layer is not None and node.rows is not None
         table, values = self._tape.table, node.by_row()
         keys = table.keys(node.rows)
-        known = keys if any(map(table.observations.known.get, keys.tolist())) else None
+        is_known = np.array([bool(table.observations.known.get(key)) for key in keys.tolist()])
+        # The policy is never asked about a final observation, so the program's own form of it stays unknown.
+        keys = np.where(is_known, keys, np.uint64(UNKNOWN)) if table.observations.has_forms else keys
+        known = keys if is_known.any() else None
         for column in self.layers[node.layer] if node.width > 1 else [0]:
             numbers = values.max(axis=1) if column == GREATEST else values[:, column]
             yield NetworkOutput((node.signature, column), node.clock, node.version, known, numbers)

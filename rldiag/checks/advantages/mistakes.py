@@ -155,6 +155,7 @@ FAMILIES = [
         lambda rollout: rollout.timed_out,
         _NO_TIME_LIMIT,
         ("a cut-off episode is treated as finished, with no bootstrap,", {"bootstraps_time_limits": False}),
+        ("an episode that the rollout's end cuts off gets no bootstrap,", {"drops_last_value": True}),
     ),
     _family(
         TERMINATION_BOOTSTRAPPED,

@@ -123,6 +123,9 @@ class Accounts:
         own = self._flags(given)
         is_foreign = own["right"] & targets.given_elsewhere[origins.row] & (self.n_steps == 1)
         found["other reward"], found["own reward"] = is_foreign, own["right"] & ~is_foreign & (not targets.reward_shift)
+        if not targets.reward_shift:  # A shift that begins late isn't part of the recipe.
+            neighbours = (self._equal(given, self._summed(self.last, shift)) for shift in (-1, 1))
+            found["shifted rewards"] = is_foreign & np.logical_or(*neighbours)
         # A reward that the program changed at a time limit may be a bootstrap that was added to it.
         is_folded = self.timed_out & ~self._equal(given, self.rewards) & ~self._equal(given, given.round(2))
         for name in ("cut off", "reset successor", "terminal bootstrapped", "other successor"):

@@ -22,7 +22,7 @@ from rldiag.checks.n_step import NSTEP_CROSSES_BOUNDARY
 from rldiag.checks.observations import OBS_ALIASED
 from rldiag.checks.sampled.accounts import Accounts
 from rldiag.evidence.arrays import Array, brief, brief_pair
-from rldiag.evidence.targets import LossObservations, Misordered, Settings, Targets
+from rldiag.evidence.targets import BlankRows, LossObservations, Miscomputed, Settings, Targets
 from rldiag.evidence.tidy import tidy
 from rldiag.findings import Fault, counted
 
@@ -85,6 +85,9 @@ def blamed(accounts: Accounts) -> Array:
         names[np.isin(names, ("flag early", "flag late") if is_stray else ECHOES)] = "unread"
     if np.count_nonzero(names == "own successor") > len(names) / 4:
         names[~np.isin(names, ("right", "own reward", "own successor"))] = "unread"
+    # A stray reward may be a neighbour's by chance, and a neighbour's looks stray where that step wasn't recorded.
+    shifted, foreign = names == "shifted rewards", names == "other reward"
+    names[foreign if shifted.sum() > foreign.sum() else shifted & (not targets.reward_shift)] = "unread"
     # Rows from the wrong place in a memory have each other's flags too.
     if np.isin(names, ("other successor", "other reward", "no bootstrap")).sum() > max(4, len(names) / 100):
         names[np.isin(names, ("terminal bootstrapped", "flag early", "flag late"))] = "unread"
@@ -214,8 +217,18 @@ def examine_observations(batch: LossObservations, ledger: Ledger) -> None:
         ledger.found(ALIASED, Sighting(REUSED, batch.overwritten, details, evidence))
 
 
-@check("targets", Misordered, [UNEXPLAINED_MISMATCH])
-def examine_order(rows: Misordered, ledger: Ledger) -> None:
+@check("storage", BlankRows, [UNEXPLAINED_MISMATCH])
+def examine_blanks(batches: BlankRows, ledger: Ledger) -> None:
+    if batches.blank:
+        fix = "sample only the slots that have been filled: draw below min(steps so far, capacity). Mask any padding"
+        ledger.examined(fault := replace(UNEXPLAINED_MISMATCH, unit="rows", fix=fix, unless=""), batches.rows)
+        summary = "the value is fitted on an observation of zeros, which no env gave,"
+        evidence = pd.DataFrame([{"rows": batches.rows, "blank": batches.blank}])
+        ledger.found(fault, Sighting(summary, batches.blank, {}, evidence))
+
+
+@check("targets", Miscomputed, [UNEXPLAINED_MISMATCH])
+def examine_miscomputed(rows: Miscomputed, ledger: Ledger) -> None:
     summary, fix = {
         "across rows": (
             "the advantage recursion runs along an axis whose rows aren't one env's consecutive steps,",
@@ -225,11 +238,19 @@ def examine_order(rows: Misordered, ledger: Ledger) -> None:
             "the returns are in the reverse order of their steps",
             "reverse the list that the backward recursion fills, before the loss uses it",
         ),
+        "bare advantages": (
+            "the critic is fitted to the advantages, and not to the returns,",
+            "fit the critic to advantages + values",
+        ),
+        "standardised advantages": (
+            "the critic's targets are its values plus advantages that were standardised first,",
+            "compute returns = advantages + values before you standardise the advantages",
+        ),
     }[rows.how]
     evidence = pd.DataFrame({"step_call": rows.calls, "env": rows.envs, "used": rows.used, "expected": rows.expected})
     details = {
         "first at": f"call {rows.calls[0]:,} of step, env {rows.envs[0]}",
-        "proof": "replaying the recursion in that order reproduces the numbers in the loss",
+        "proof": "replaying this mistake reproduces the numbers in the loss",
     }
     fault = replace(UNEXPLAINED_MISMATCH, fix=fix, unless="")
     ledger.found(fault, Sighting(summary, len(evidence), details, evidence.dropna(axis=1)))

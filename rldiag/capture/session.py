@@ -31,6 +31,11 @@ NO_ENV_IN_THREAD = (
     "an optimiser steps in a thread or process that steps no Gymnasium env, and rldiag follows a learner only where "
     "one thread does both"
 )
+NO_ENV = (
+    "an optimiser steps, but no Gymnasium env stepped before it in its thread. rldiag sees envs in worker processes "
+    "only through Gymnasium's or SB3's vector envs, so for this check run them in the learner's own process. An "
+    "env with an API of its own must become a gymnasium.Env"
+)
 
 
 class Enough(BaseException):
@@ -78,12 +83,19 @@ class Session:
                 self._safely(self.models.close, finished)
             if self._loop is not None:
                 self._safely(self._loop.close, finished, self._has_models)
-                if self._is_guest and self._steps_with_no_env and not self.updates:
-                    self._loop.feed.idle = False
-                    self._loop.feed.expect(NO_ENV_IN_THREAD, Rollout, Targets)
+                self._explain_no_update(self._loop.feed, is_cut_short=not (finished or isinstance(error, Enough)))
         if isinstance(error, KeyboardInterrupt) and self._torch is not None:
             self._torch.tracer.restore_gradient_mode()
         self._outside = self._torch = self._told = None
+
+    def _explain_no_update(self, feed: Feed, is_cut_short: bool) -> None:
+        if self._steps_with_no_env and not self.updates and self._is_guest:
+            feed.idle = False
+            feed.expect(NO_ENV_IN_THREAD, Rollout, Targets)
+        elif feed.idle and is_cut_short:
+            feed.expect("the program crashed or was stopped before any update", Rollout, Targets)
+        elif feed.idle and self._steps_with_no_env:
+            feed.expect(NO_ENV, Rollout, Targets)
 
     def _attach_to_torch(self) -> None:
         from rldiag.capture.torch.events import Events

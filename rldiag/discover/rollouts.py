@@ -86,7 +86,7 @@ class Reader:
         for gamma in [fraction for fraction in self.fractions if 0.5 <= fraction < 1][:MAX_GAMMAS] if weights else ():
             for sign in (1, -1):
                 plain = [replace(one, numbers=sign * self._undiscounted(one, gamma), earlier=[]) for one in weights]
-                found = self._identify(self._arrays(plain))
+                found = self._identify(self._arrays(plain), is_a_guess=True)
                 if found is not None and found.mistakes < UNEXPLAINED and found.rollout.gamma == gamma:
                     return found
         return None
@@ -105,13 +105,16 @@ class Reader:
                     found.setdefault((name, numbers.tobytes()), (held, layout))
         return list(found.values())
 
-    def _identify(self, arrays: Arrays, critics: list[Critic] | None = None) -> Identified | None:
+    def _identify(
+        self, arrays: Arrays, critics: list[Critic] | None = None, is_a_guess: bool = False
+    ) -> Identified | None:
+        """A guess isn't worth the slow search for several mistakes at once."""
         found = advantages.candidates(arrays, critics or self.critics, self.fractions)
 
         def own(candidate: Candidate) -> Iterator[Array]:
             return map(candidate.layout.of_steps, self._possible_rewards(candidate.layout))
 
-        return advantages.identify(found, own, self.count, self.may_search) if found else None
+        return advantages.identify(found, own, self.count, self.may_search and not is_a_guess) if found else None
 
     def _possible_rewards(self, layout: Layout) -> Iterator[Array]:
         """Each (R,) like the steps."""

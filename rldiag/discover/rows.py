@@ -8,6 +8,7 @@ from rldiag.evidence.arrays import Array, Parts
 
 MAX_NUMBERS = 512  # of a row; a wider one is sampled at even intervals
 MAX_KEYS = 2**19
+MIN_STORED = 3  # distinct rows; fewer may be constants that agree by chance
 UNKNOWN = 0  # as a key
 _WEIGHTS = np.random.default_rng(0).integers(2**63, size=MAX_NUMBERS, dtype=np.uint64) * np.uint64(2) + np.uint64(1)
 
@@ -42,6 +43,7 @@ class Observations:
         self.widths: set[int] = set()
         self.known: dict[int, int] = {}  # from the key of a form to that of its observation; UNKNOWN if several
         self.has_forms = False  # besides the observations themselves
+        self._derived: dict[int, int] = {}  # like `known`, of forms that so far kept their ids through torch
         self._one_hots: set[int] = set()  # the widths whose rows are all known
 
     def add(self, observations: Parts, rows: int) -> tuple[Array, Array]:
@@ -63,6 +65,19 @@ class Observations:
         for form, key in zip(forms.tolist(), keys.tolist(), strict=True):
             if self.known.setdefault(form, key) not in (key, form):
                 self.known[form] = UNKNOWN
+
+    def add_derived(self, forms: Array, keys: Array) -> None:
+        """Forms that torch computed. They matter only if the program stores them, and so loses their ids."""
+        if len(self._derived) > MAX_KEYS:
+            self._derived.clear()
+        self._derived.update(zip(forms.tolist(), keys.tolist(), strict=True))
+
+    def take_up_derived(self, forms: Array) -> None:
+        """If these rows of plain data hold such forms, the program does store them."""
+        new = {form for form in forms.tolist() if form not in self.known} if self._derived else set()
+        if len(new & self._derived.keys()) > max(MIN_STORED, len(new) // 8):
+            derived, self._derived = self._derived, {}
+            self.add_forms(*(np.fromiter(part, np.uint64) for part in (derived, derived.values())))
 
     def complete_one_hots(self, width: int) -> None:
         """The policy is never asked about a final state. Once other states show the code, its row is known too."""

@@ -12,6 +12,9 @@ PROGRAMS = {
     "with_skrl td3": (0.98, {"n_steps": 1}, {"one-network": "target-network-aliased"}),
     "with_tianshou ppo": (0.97, {"gae_lambda": 0.9}, {"merged": CUT, "softmax": "double-softmax"}),
     "with_tianshou dqn": (0.9, {"n_steps": 3}, {"merged": CUT}),
+    "with_tianshou ppo normalised": (0.97, {"gae_lambda": 0.9}, {"merged": CUT}),
+    "with_tianshou c51": (0.9, {"n_steps": 1}, {"merged": CUT}),
+    "with_torchrl ppo normalised": (0.96, {"gae_lambda": 0.85}, {"merged": CUT}),
     "with_torchrl ppo": (0.96, {"gae_lambda": 0.85}, {"merged": CUT, "no-zero-grad": "gradients-not-cleared"}),
     "with_torchrl dqn": (0.96, {"n_steps": 1}, {"merged": CUT}),
 }

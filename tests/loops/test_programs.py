@@ -336,6 +336,18 @@ def test_a_program_that_learns_without_torch_is_not_ok():
     assert not report.ok and "no torch optimiser" in report.not_examined["targets"]
 
 
+def test_why_nothing_was_examined_in_a_program_with_no_env_or_an_early_crash():
+    def fit():
+        optimiser = torch.optim.SGD([weight := torch.ones(1, requires_grad=True)], 0.1)
+        weight.square().sum().backward()
+        optimiser.step()
+
+    assert "worker processes" in audited(fit).not_examined["targets"]
+    with pytest.raises(KeyError), rldiag.watch() as recording:
+        raise KeyError
+    assert "crashed or was stopped" in rldiag.check(recording).not_examined["targets"]
+
+
 @pytest.mark.parametrize("name", ALGORITHMS)
 def test_every_algorithm_in_a_watched_program(name):
     report = audited(lambda: build(name).learn(64))

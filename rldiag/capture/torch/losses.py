@@ -8,7 +8,7 @@ import numpy as np
 from rldiag.capture.torch import operations as ops
 from rldiag.capture.torch.nodes import Node, ancestors, since_last_layer, unshaped
 from rldiag.capture.torch.rows import RowTable
-from rldiag.evidence.arrays import Array
+from rldiag.evidence.arrays import Array, to_numpy
 
 SIGNS = {"add": (1, 1), "sub": (1, -1), "rsub": (-1, 1), "neg": (-1,)}
 MAX_EARLIER, ATOMS = 4, 4
@@ -210,12 +210,18 @@ def _categorical(node: Node, recent: list[Node]) -> Iterator[Meeting]:
     clamps = (part for part in reversed(earlier) if part.operation == "clamp" and not part.grad)
     # The projection also clamps the indices of atoms.
     clamped = (part.inputs[0] for part in clamps if part.value is not None and part.value.is_floating_point())
-    for support in (part for part in clamped if part.shape == shape and part.operation == "add"):
-        leaves = (part for part in ancestors([support]) if part.size == shape[1] and part.value is not None)
-        spaced = [atoms for part in leaves if np.ptp(gaps := np.diff(atoms := part.numbers().ravel())) < 1e-3 * gaps[0]]
-        if spaced:
+    for support in (part for part in clamped if part.shape == shape and part.operation in ("add", "leaf")):
+        # A support that was moved in NumPy meets its atoms only in the projection.
+        if spaced := _evenly_spaced(support, shape[1]) or _evenly_spaced(target, shape[1]):
             chosen, places = np.linspace(0, shape[1] - 1, ATOMS).astype(int), np.repeat(np.arange(shape[0]), ATOMS)
             numbers, atoms = support.numbers()[:, chosen].ravel(), np.tile(spaced[-1][chosen], shape[0])
             ids, blank = output.rows[places], np.full(len(places), np.nan)
             yield Meeting("target", node, output, [support], ids, numbers, blank, places, (len(places),), atoms=atoms)
             return
+
+
+def _evenly_spaced(node: Node, size: int) -> list[Array]:
+    """Each (size,) that it was computed from, the nearest first."""
+    parts = (part.weight if part.value is None else part.value for part in ancestors([node]) if part.size == size)
+    rows = (to_numpy(part).ravel().astype(float) for part in parts if part is not None)
+    return [atoms for atoms in rows if np.ptp(gaps := np.diff(atoms)) < 1e-3 * gaps[0]]

@@ -51,6 +51,7 @@ class RowTable:
         for width in reversed(self.could_hold(tensor)):
             if 0 < tensor.numel() <= width * MAX_LOOKED_UP:
                 forms = _forms(tensor, width)
+                self.observations.take_up_derived(forms)
                 numbers = width * sum(map(bool, map(self.observations.known.get, forms.tolist())))
                 best, most = (forms, numbers) if numbers > most else (best, most)
         return None if best is None else self._enter(best, clock, version) | RECOGNISED
@@ -60,6 +61,13 @@ class RowTable:
         forms = _forms(tensor, width := tensor.numel() // rows)
         self.observations.complete_one_hots(width)
         return self._enter(forms, clock, version) | RECOGNISED * any(map(self.observations.known.get, forms.tolist()))
+
+    def note_form(self, node: Node) -> None:
+        """Of what was computed from observations alone, if it has their shape."""
+        if node.value is not None and node.width > 1 and node.width in self.observations.widths:
+            keys = self.keys(node.ids)
+            is_known = np.array([self.observations.known.get(key) == key for key in keys.tolist()])
+            self.observations.add_derived(_forms(node.value, node.width)[is_known], keys[is_known])
 
     def _enter(self, forms: Array, clock: int, version: int) -> Array:
         self._count += 1

@@ -31,6 +31,7 @@ class Tape:
         self.blended = blended  # is told before weights are written to
         self.entries: dict[Layer, tuple[torch.nn.Module, torch.Tensor]] = {}  # a module that ends in it, and an input
         self.clock = self.version = 0
+        self.envs = 1  # of the learner
         self.first_inputs = FirstInputs()
         self.is_lean = False  # it leaves out what has no gradient, unless that leads from observations to outputs
         self.widest_output = 1  # of a network that gives values or actions
@@ -166,6 +167,12 @@ class Tape:
                 ids = inputs[0].rows if name in ops.RESHAPES else _followed(inputs, tensor.shape)
                 node = self._derived(name, inputs, tensor, site, ids)
                 node.scalars, node.is_noisy = scalars, node.is_noisy or is_noisy
+                if ids is not None and node.layer is None and name not in ops.RESHAPES and self._is_just_in(node):
+                    self.table.note_form(node)
+
+    def _is_just_in(self, node: Node) -> bool:
+        """Its rows are those of the last env step, and no batch."""
+        return len(node.ids) <= self.envs and not node.grad
 
     def _after_layer(self, name: str, inputs: tuple[Node, ...], results: list[torch.Tensor], site: Site) -> None:
         static = [node for node in inputs[1:] if node.is_static]

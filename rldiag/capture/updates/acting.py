@@ -41,13 +41,18 @@ class ActingTap:
         self._fresh = self._studied = 0
         self._stale: dict[str, list[Any]] = defaultdict(list)
         self._location: str | None = None
+        self._listed: tuple[Array, dict[History, Array]] | None = (
+            None  # the policy's (N,) forms; the envs stepped since
+        )
 
     def stepped(self, history: History, step: Step, acted_on: Array) -> None:
         """`acted_on` (N,) are the keys of the observations that the step should have been chosen for."""
         actions, table = flat({"": step.actions}, history.envs), self._tape.table
         # An earlier action may be stored, or repeated, after its step. A lean tape leaves out how this one was drawn.
         computed = [node for node in self._tape.exports if node.clock == self._tape.clock and not self._tape.is_lean]
-        computed = [self._own_row(node, history) for node in computed] if history.envs == 1 else computed
+        if history.envs == 1:
+            self._follow_list(computed, history, acted_on)
+            computed = [self._own_row(node, history) for node in computed]
         choices = [choice for node in computed if (choice := _as_choice(node, actions))]
         choices = [choice for choice in choices if choice.is_exact] or choices
         if not choices:
@@ -65,6 +70,25 @@ class ActingTap:
             self._studied += 1
             self._study(last.node, history.calls * history.envs)
         return None if self._recurrence is None else self._recurrence.stepped(last.node, history, step)
+
+    def _follow_list(self, computed: list[Node], history: History, acted_on: Array) -> None:
+        """Where a list of envs is served in a form of the program's own, the rows are in the envs' order."""
+        table = self._tape.table
+        if computed:
+            node = computed[-1]
+            forms = table.facts(node.ids)[0] if 1 < len(node.ids) <= MAX_LISTED_ENVS else None
+            is_unknown = forms is not None and not any(map(table.observations.known.get, forms.tolist()))
+            self._listed = (forms, {}) if forms is not None and is_unknown else None
+        if self._listed is None:
+            return
+        forms, keys = self._listed
+        if history in keys:
+            self._listed = None
+            return
+        keys[history] = acted_on
+        if len(keys) == len(forms):
+            table.observations.add_forms(forms, np.concatenate(list(keys.values())))
+            self._listed = None
 
     def _own_row(self, node: Node, history: History) -> Node:
         """One call of the policy may serve a list of envs, which are then stepped one by one."""

@@ -134,7 +134,7 @@ class UpdateTap:
         if history.acted_on is not None and self._torch.tracer.tape is self.tape:
             with unseen():
                 self._acting.stepped(history, step, history.acted_on)
-        self.tape.clock, self.tape.exports = step.clock, []
+        self.tape.clock, self.tape.envs, self.tape.exports = step.clock, self._trail.envs, []
         is_routine = not (step.endings or step.only_reset.any() or self._trail.observations.has_forms)
         self.tape.is_lean = is_routine and self._schedule.is_deep_in_a_rollout
 

@@ -19,7 +19,8 @@ class Trail:
         self._finals_bytes = budget_bytes * FINALS_SHARE
         self.observations = Observations()
         self.histories: list[History] = []
-        self.steps = self.clock = self._columns = 0  # all steps, recorded or not; the clock of the last recorded
+        self.steps = self.clock = 0  # all steps, recorded or not; the clock of the last recorded
+        self.envs = 0  # all that have been recorded, each in a column of its own
         self.has_gaps = False
         self._by_track: weakref.WeakKeyDictionary[Track, History] = weakref.WeakKeyDictionary()
 
@@ -29,9 +30,9 @@ class Trail:
     def add(self, track: Track, step: Step) -> History:
         if (history := self.of(track)) is None:
             history = self._by_track[track] = History(
-                self._columns, len(step.rewards), self.observations, self._finals_bytes
+                self.envs, len(step.rewards), self.observations, self._finals_bytes
             )
-            self._columns += history.envs
+            self.envs += history.envs
             self.has_gaps |= len(self.histories) >= MAX_HISTORIES
             self.histories[:] = [*self.histories[1 - MAX_HISTORIES :], history]
         history.add(step)

@@ -1,16 +1,17 @@
-"""Tianshou's algorithms on CartPole. Usage: with_tianshou.py ppo|dqn [OPTION...]"""
+"""Tianshou's algorithms on CartPole. Usage: with_tianshou.py ppo|dqn|c51 [OPTION...]"""
 
 import sys
 
 import gymnasium as gym
 import numpy as np
 import torch
-from tianshou.algorithm import DQN, PPO
+from tianshou.algorithm import C51, DQN, PPO
+from tianshou.algorithm.modelfree.c51 import C51Policy
 from tianshou.algorithm.modelfree.dqn import DiscreteQLearningPolicy
 from tianshou.algorithm.modelfree.reinforce import DiscreteActorPolicy
 from tianshou.algorithm.optim import AdamOptimizerFactory
 from tianshou.data import Collector, VectorReplayBuffer
-from tianshou.env import DummyVectorEnv
+from tianshou.env import DummyVectorEnv, VectorEnvNormObs
 from tianshou.trainer import OffPolicyTrainerParams, OnPolicyTrainerParams
 from tianshou.utils.net.common import Net
 from tianshou.utils.net.discrete import DiscreteActor, DiscreteCritic
@@ -29,7 +30,7 @@ class MergingBuffer(VectorReplayBuffer):
 def envs(count):
     made = DummyVectorEnv([lambda: gym.make("CartPole-v1", max_episode_steps=16)] * count)
     made.seed(count * 100)
-    return made
+    return VectorEnvNormObs(made) if "normalised" in options else made
 
 
 actions, optimiser = gym.spaces.Discrete(2, seed=0), AdamOptimizerFactory(lr=1e-3)
@@ -40,14 +41,13 @@ if name == "ppo":
     algorithm = PPO(policy=policy, critic=critic, optim=optimiser, gamma=0.97, gae_lambda=0.9)
     kind, pace = OnPolicyTrainerParams, {"collection_step_num_env_steps": 128, "update_step_num_repetitions": 2}
 else:
-    policy = DiscreteQLearningPolicy(
-        model=Net(state_shape=4, action_shape=2, hidden_sizes=[16]), action_space=actions, eps_training=0.5
-    )
-    algorithm = DQN(policy=policy, optim=optimiser, gamma=0.9, n_step_return_horizon=3, target_update_freq=20)
-    kind, pace = (
-        OffPolicyTrainerParams,
-        {"collection_step_num_env_steps": 16, "update_step_num_gradient_steps_per_sample": 0.25},
-    )
+    atoms = {"softmax": True, "num_atoms": 51} if name == "c51" else {}
+    make_policy, make, steps = (C51Policy, C51, 1) if atoms else (DiscreteQLearningPolicy, DQN, 3)
+    model = Net(state_shape=4, action_shape=2, hidden_sizes=[16], **atoms)
+    policy = make_policy(model=model, action_space=actions, eps_training=0.5)
+    algorithm = make(policy=policy, optim=optimiser, gamma=0.9, n_step_return_horizon=steps, target_update_freq=20)
+    kind = OffPolicyTrainerParams
+    pace = {"collection_step_num_env_steps": 16, "update_step_num_gradient_steps_per_sample": 0.25}
 buffer = (MergingBuffer if "merged" in options else VectorReplayBuffer)(1000, 4)
 collectors = {
     "training_collector": Collector(algorithm, envs(4), buffer, exploration_noise=True),

@@ -7,7 +7,7 @@ from tensordict.nn import TensorDictModule
 from torch import nn
 from torchrl.collectors import Collector
 from torchrl.data import LazyTensorStorage, ReplayBuffer, SamplerWithoutReplacement
-from torchrl.envs import GymEnv
+from torchrl.envs import GymEnv, ObservationNorm, TransformedEnv
 from torchrl.modules import OneHotCategorical, ProbabilisticActor, QValueActor, ValueOperator
 from torchrl.objectives import ClipPPOLoss, DQNLoss, SoftUpdate
 from torchrl.objectives.value import GAE
@@ -15,6 +15,8 @@ from torchrl.objectives.value import GAE
 name, *options = sys.argv[1:]
 torch.manual_seed(0)
 env = GymEnv("CartPole-v1", max_episode_steps=12)
+if "normalised" in options:
+    env = TransformedEnv(env, ObservationNorm(loc=0.1, scale=2.0, in_keys=["observation"]))
 env.set_seed(0)
 
 

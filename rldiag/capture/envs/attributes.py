@@ -218,7 +218,8 @@ def _kept_by(function: FunctionType) -> Iterator[tuple[Any, str, Any, str]]:
         return
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # It has no value yet.
-            yield cell, "cell_contents", cell.cell_contents, f"{function.__name__}'s {name}"
+            if name != "__classdict__":  # From Python 3.14 on, a class's annotations enclose its whole namespace.
+                yield cell, "cell_contents", cell.cell_contents, f"{function.__name__}'s {name}"
     names = function.__code__.co_varnames[: function.__code__.co_argcount][::-1]
     defaults = dict(zip(names, (function.__defaults__ or ())[::-1], strict=False)) | (function.__kwdefaults__ or {})
     for name, default in defaults.items():

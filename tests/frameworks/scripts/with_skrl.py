@@ -62,4 +62,8 @@ else:
     kind, config = TD3, TD3_CFG
 memory = RandomMemory(memory_size=settings.get("rollouts", 1000), num_envs=env.num_envs, device="cpu")
 agent = kind(models=models, memory=memory, cfg=config(**settings, **quiet), **spaces)
-SequentialTrainer(env=env, agents=agent, cfg={"timesteps": 200, "headless": True, "disable_progressbar": True}).train()
+SequentialTrainer(
+    env=env,
+    agents=agent,
+    cfg={"timesteps": 200, "headless": True, "disable_progressbar": True, "close_environment_at_exit": False},
+).train()

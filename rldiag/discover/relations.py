@@ -119,6 +119,24 @@ def _held(table: Array, has_critic: bool, fractions: Sequence[float], tolerance:
 def _plain(table: Array, has_critic: bool, fractions: Sequence[float], tolerance: float) -> list[Relation]:
     if held := _held(table, has_critic, fractions, tolerance):
         return held
+    return _fitted(table, has_critic, fractions, tolerance) or _held_and_scaled(table, has_critic, fractions, tolerance)
+
+
+def _held_and_scaled(table: Array, has_critic: bool, fractions: Sequence[float], tolerance: float) -> list[Relation]:
+    """A rollout of five steps has too few rows for a free fit, but enough to show a scale of one digit."""
+    stored, reward, value, next_value, following = table.T
+    if not (has_critic and SPARE_ROWS < len(table) < 3 + SPARE_ROWS and reward.any()):
+        return []
+    row = np.abs(reward).argmax()
+    for gamma, gae_lambda in product(fractions, (1.0, *fractions)):
+        scale = float(f"{(stored + value - gamma * (next_value + gae_lambda * following))[row] / reward[row]:.1g}")
+        scaled = table * (1, scale, 1, 1, 1)
+        if scale * abs(reward[row]) > 100 * tolerance and (held := _held(scaled, True, (gamma, gae_lambda), tolerance)):
+            return [replace(relation, reward_scale=scale) for relation in held]
+    return []
+
+
+def _fitted(table: Array, has_critic: bool, fractions: Sequence[float], tolerance: float) -> list[Relation]:
     stored, reward, value, next_value, following = table.T
     for scales in (False, True):
         columns = [following, *([next_value] if has_critic else []), *([reward] if scales else [])]

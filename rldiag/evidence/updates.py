@@ -43,6 +43,7 @@ class Loss:
     step: int  # of training
     rows: int  # of its batch; 0 if it has no network's output for a batch
     crossing: Crossing | None = None
+    harmless: Crossing | None = None  # a sum of two terms that is then only averaged
 
 
 @dataclass

@@ -19,7 +19,14 @@ FAULTS = {
     "loss-broadcast/regression": ("q_agent", "smooth_l1_loss", "(guess, goal)", "(guess[:, None], goal)"),
     "loss-broadcast/target": ("q_agent", "goal =", "self.sums[rows] +", "self.sums[rows, None] +"),
     "loss-broadcast/ratio": ("one_head", "ratio =", "log_prob(u).sum(-1)", "log_prob(u)"),
-    "loss-broadcast/entropy": ("soft_actor", "0.2 * log_prob[", "(0.2 * log_prob -", "(0.2 * log_prob[:, None] -"),
+    "loss-broadcast/entropy": (
+        "soft_actor",
+        "soft =",
+        "- 0.2 * log_prob\n",
+        "- 0.2 * log_prob[:, None]\n",
+        "- wanted)",
+        "- wanted[:, None])",
+    ),
     "loss-broadcast/stacked": ("soft_actor", "- wanted", "x, u) - wanted", "x, u)[..., None] - wanted"),
     "target-not-detached/q": ("q_agent", "smooth_l1_loss", LATER, "        if True:\n            later = self.online("),
     "target-not-detached/online": ("online", "surprise =", "value(there).item()", "value(there)"),
@@ -224,6 +231,11 @@ CORRECT = {
         "    if step >= 90:",
         "    agent.online(agent.states[step - 1]).max().item()\n    if step >= 90:",
     ),
+    "noise on the mean, in the update alone": (
+        "one_head",
+        "        ratio =",
+        "        normal = torch.distributions.Normal(normal.loc + torch.rand(len(x), 1), normal.scale)\n        ratio =",
+    ),
     "a spread that is changed before the update": (
         "one_head",
         "    for batch",
@@ -306,3 +318,19 @@ def test_the_weights_are_the_same_bit_for_bit(script, edits, network):
     assert watched.report.ok, watched.report
     assert all(map(torch.equal, eval(network, plain).parameters(), eval(network, watched.variables).parameters()))
     assert not torch.overrides._get_current_function_mode_stack() and not torch.nn.modules.module._global_forward_hooks
+
+
+def test_terms_of_two_shapes_that_are_only_added_and_averaged_give_the_same_weights():
+    slip = ("(0.2 * log_prob -", "(0.2 * log_prob[:, None] -")
+    plain, crossed = run("soft_actor"), run("soft_actor", *slip)
+    weights = (torch.nn.utils.parameters_to_vector(one.variables["actor"].parameters()) for one in (plain, crossed))
+    assert torch.allclose(*weights, atol=1e-6)
+    assert crossed.report.ok and "only averaged" in crossed.report.to_json()
+    assert "only averaged" not in plain.report.to_json()
+    summed = run("soft_actor", *slip, "amin(0)).mean()", "amin(0)).sum()").report
+    assert summed.codes == {"loss-broadcast"}
+
+
+def test_a_crossed_loss_is_why_its_targets_are_not_read():
+    report = run("q_agent", "(guess, goal)", "(guess[:, None], goal)").report
+    assert "pairs each row" in report.not_examined["targets"]

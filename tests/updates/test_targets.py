@@ -465,3 +465,15 @@ def test_a_list_of_envs_with_one_call_of_the_policy():
         "parameters-not-trained"
     }
     assert run("listed", "returns.insert(0, ahead)", "returns.append(ahead)").report.codes == {UNEXPLAINED}
+
+
+def test_an_unexplained_mismatch_opens_on_a_row_that_is_wrong():
+    report = run("one_head", "    for batch", "    gains[cuts] += np.pi * values[cuts]\n    for batch").report
+    (found,) = report.findings
+    assert found.code == UNEXPLAINED and found.evidence.truncated.all() and "row 12" in found.details["first at"]
+
+
+def test_rollouts_of_five_steps_with_scaled_rewards():
+    report = run("five_steps").report
+    assert report.ok and report.recovered == {"gamma": 0.98, "gae_lambda": 1, "reward_scale": 0.01}, report
+    assert run("five_steps", "0.0 if terminated else ", "").report.codes == {"termination-bootstrapped"}

@@ -9,16 +9,21 @@ from rldiag.evidence.updates import Crossing, Logits, Loss
 ELEMENTWISE = {"add", "sub", "rsub", "mul", "div", "min", "max", "minimum", "maximum", "where", *ops.REGRESSIONS}
 # With one of these behind it, a table of all pairs is meant.
 PAIRWISE = {"diag", "diagonal", "trace", "triu", "tril", "cdist", "fill_diagonal", "cross_entropy", "logsumexp"}
+LINEAR = {"add", "sub", "rsub", "neg", "mean", *ops.RESHAPES}
 MASKINGS = {"where", "masked_fill", "clamp", "mul", "div", "add", "setitem", *ops.RESHAPES, *ops.MOVES}
 
 
 def form_of(loss: Node, step: int) -> Loss:
     nodes = list(since_last_layer(loss))
     rows = max((len(node.rows) for node in nodes if node.is_layer and node.rows is not None), default=0)
+    form = Loss(step, rows)
     for node in reversed(nodes):
         if (shapes := _crosses(node)) and _is_a_slip(node, shapes[-1], nodes):
-            return Loss(step, rows, Crossing(node.operation, shapes, node.site.location()))
-    return Loss(step, rows)
+            crossing = Crossing(node.operation, shapes, node.site.location())
+            if not all(map(_keeps_the_mean, _descendants(node, nodes))):
+                return Loss(step, rows, crossing)
+            form.harmless = form.harmless or crossing
+    return form
 
 
 def _crosses(node: Node) -> tuple[tuple[int, ...], ...] | None:
@@ -48,6 +53,12 @@ def _is_a_slip(node: Node, result: tuple[int, ...], nodes: list[Node]) -> bool:
     products = (other for other in nodes if other.operation in ops.PRODUCTS - {"getitem"} and not other.is_layer)
     is_pairwise = any(other.shape == (size, size) for other in products)
     return not is_pairwise and not any(later.operation in PAIRWISE for later in after)
+
+
+def _keeps_the_mean(node: Node) -> bool:
+    """The mean of all the sums of two terms' rows is the sum of their means, so that loss is as it was meant."""
+    is_scaled = node.operation == "mul" and sum(part.size > 1 for part in node.inputs) < 2
+    return node.operation in LINEAR or is_scaled or node.size == 1 == max(part.size for part in node.inputs)
 
 
 def _descendants(node: Node, nodes: list[Node]) -> set[Node]:

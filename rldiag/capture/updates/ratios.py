@@ -73,6 +73,9 @@ def _has_another_action(new: Node, tape: Tape, rows: int) -> Array:
     ]
     if any(node.value is not None and not node.value.is_floating_point() for node in given):
         return np.ones(rows, dtype=bool)
+    sums = (node for node in since_last_layer(new) if node.operation == "add" and not node.site.in_distribution)
+    if any(part in given for node in sums if node.layer for part in node.inputs):  # So would noise on the mean.
+        return np.zeros(rows, dtype=bool)
     scored = (node for node in tape.nodes if node.clock < new.clock and node.is_log_prob)
     sampled = np.concatenate(
         [[], *(part.numbers().ravel() for node in scored for part in node.inputs if part.size < 4096)]

@@ -167,6 +167,7 @@ class UpdateTap:
         self._schedule.losses, update.traced_losses = self._schedule.losses + 1, update.traced_losses + 1
         turns: Counter[Hashable] = Counter()
         feed.add(form := loss_forms.form_of(loss, step))
+        self.targets.is_crossed |= form.crossing is not None
         for logits in loss_forms.logits_of(loss, step):
             feed.add(logits)
         is_first = update.losses == 1 and not update.optimisers and not self.targets.is_replay

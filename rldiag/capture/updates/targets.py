@@ -28,6 +28,7 @@ from rldiag.evidence.updates import TargetGradient
 NO_TERM = (
     "no loss was seen to set a network's output against a target or an advantage; rldiag can't see into compiled code"
 )
+CROSSED = "a loss pairs each row with every other, so its targets can't be read until that is mended"
 UNTRACED = (
     "the rows of the loss at {} aren't observations that an env gave, in any form that the policy was seen to get"
 )
@@ -49,6 +50,7 @@ class TargetReader:
         self.values, self.rollouts = ValueTap(tape), RolloutReader(feed)
         self.samples = SampleReader(feed, trail, weights, judges)
         self.is_replay = False  # its batches hold steps from before the last update
+        self.is_crossed = False  # a loss had no rows to read, as it paired each with every other
         self._terms: list[tuple[Used, dict[Hashable, Node]]] = []
         self._holdings, self._since = Holdings(), 0
         self._answers: list[NetworkOutput] = []
@@ -165,6 +167,7 @@ class TargetReader:
             is_hollow |= self._relapses > max(1, self.rollouts.count // 8)
         if is_hollow or not self._explained:
             reason = next(iter(reasons), NO_TERM) + CALL_TO_ADD * (not self.is_replay)
+            reason = CROSSED if self.is_crossed and not reasons else reason
             feed.expect(reason, Rollout, Targets)
             feed.disclaimed["targets"] = reason
         feed.replace_remark(

@@ -130,6 +130,9 @@ class AdvantageCheck:
         self._unexplained += 1
         comparison = Comparison(rollout)
         cells = ~comparison.match(returns.RIGHT).agrees
+        # A row is tested from the next one, so it fails too if it is right and doesn't carry that one's error on.
+        is_off = ~np.isclose(comparison.stored, returns.advantages(rollout), rtol=0, atol=comparison.tolerance)
+        cells = cells & is_off if (cells & is_off).any() else cells
         details, evidence = wording.describe(comparison, cells)
         if not np.isfinite(returns.deltas(rollout) + rollout.advantages).all():
             details["note"] = "the rollout holds NaN or infinite rewards, values or advantages"

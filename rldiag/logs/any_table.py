@@ -11,6 +11,7 @@ from rldiag.logs import cells, progress
 from rldiag.logs import columns as kinds
 from rldiag.logs.columns import Columns, counts_up, is_whole, named, values_of
 from rldiag.logs.contents import NO_STEP, Contents, Track
+from rldiag.logs.text import HALF_WRITTEN
 
 CSV, JSON = "table", "JSON lines"
 # Fewer rising lengths than this may be chance.
@@ -92,7 +93,8 @@ class _Reading:
         if self._episode is None:
             return not named(self._columns, kinds.STEPS[:3]) and not named(self._columns, ["step"])
         changes = np.diff(self._values[self._episode])
-        return bool((changes[changes >= 0] == 1).all())
+        skipped = changes[changes >= 0] - 1  # Each damaged line may have held one.
+        return bool((skipped >= 0).all() and skipped.sum() <= len(self._contents.damage))
 
     def _episodes(self, step_columns: list[str], steps: Array) -> pd.DataFrame | None:
         numeric = [
@@ -109,7 +111,7 @@ class _Reading:
         table = pd.DataFrame({"reward": self._values[reward], **({"length": self._values[length]} if length else {})})
         if step_columns:
             table["step"] = pd.arrays.IntegerArray(steps, steps == NO_STEP)
-        elif length and not self._contents.damage and self._begins_the_run:
+        elif length and self._has_every_episode:
             table["step"] = table.length.cumsum(skipna=False).astype("Int64")
         for name in (
             name for name in own or self._columns if name not in (reward, length, self._episode, *step_columns)
@@ -120,9 +122,13 @@ class _Reading:
         return table[[not is_sparse or cells.number(cell) is not None for cell in self._columns[reward]]]
 
     @property
-    def _begins_the_run(self) -> bool:
-        numbers = self._values[self._episode] if self._episode else np.zeros(1)
-        return bool(numbers[0] <= 1 and (np.diff(numbers) == 1).all())
+    def _has_every_episode(self) -> bool:
+        """Up to the last one here. A damaged line may have been an episode, even the one numbered 0."""
+        may_lack_one = any(not problem.startswith(HALF_WRITTEN) for _, problem in self._contents.damage)
+        if self._episode is None:
+            return not may_lack_one
+        numbers = self._values[self._episode]
+        return bool(numbers[0] <= (0 if may_lack_one else 1) and (np.diff(numbers) == 1).all())
 
     def _of_env_steps(self) -> Track | None:
         """A row for each env step, whose count starts again with each episode."""

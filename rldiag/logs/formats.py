@@ -68,6 +68,8 @@ def may_be_a_log(path: Path) -> bool:
 def why_no_log(path: Path) -> str:
     if companions.is_checkpoint(path):
         return f"{path.name} is a checkpoint, and rldiag unpickles nothing: {companions.WHAT_TO_CALL}."
+    if not path.stat().st_size:
+        return f"{path.name} is empty."
     header = path.suffix.lower() in TABLES and tables.find_header(text.lines_of(path, PEEK_BYTES), _is_header)
     lack = f": no column of {companions.listed(header.names)} counts steps or episodes" if header else ""
     return f"{path.name} isn't a log that rldiag reads{lack}. It reads {LOOKED_FOR}."

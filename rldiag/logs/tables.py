@@ -15,6 +15,7 @@ DELIMITERS = ",;\t|"
 LINES_ABOVE_HEADER = 20
 LINES_OF_AN_ARRAY = 2000  # NumPy and torch print no more than a thousand numbers.
 _OPENS = re.compile(r"[\w.]*[\[({]")
+_UNIT = re.compile(r"[-:]*|[\[(][^\d\[\]()]+[\])]")
 _COMMA_IN_NUMERAL = re.compile(r"\[?[-+]?[\d.]*,[\d.,eE+-]*\]?")
 
 
@@ -78,6 +79,8 @@ def read(lines: list[str], header: Header, contents: Contents, numeric: Collecti
     with _long_cells():
         for number, row in _rows(lines, header):
             if row is not None and (not any(row) or row[:needed] == names[:needed] or _is_comment(row)):
+                continue
+            if row is not None and number == header.line + 2 and _holds_units(row):
                 continue
             if row is not None and len(row) > width:
                 row = _with_lists_rejoined(row)
@@ -149,6 +152,11 @@ def _span_of_array(lines: list[str], first: int) -> int:
 
 def _is_comment(row: list[str]) -> bool:
     return row[0].startswith("#") and not row[0].startswith(("#N/A", "#DIV", "#NUM", "#VALUE", "##"))
+
+
+def _holds_units(row: list[str]) -> bool:
+    """Such as "-,(points),[s]", or a rule of dashes under the header."""
+    return all(_UNIT.fullmatch(cell) and cells.number(cell) is None for cell in row)
 
 
 def _with_lists_rejoined(row: list[str]) -> list[str]:

@@ -48,6 +48,7 @@ EPISODE_TABLES = {
     "lengths": ("episodes.csv", "episode,reward,length\n0,1.5,30\n1,-2,10\n2,4,25\n"),
     "lengths called steps": ("log.csv", "Episode,Total Reward,Steps\n1,1.5,30\n2,-2,10\n3,4,25\n"),
     "both": ("log.csv", "ep,return,steps,total_steps\n1,1.5,30,30\n2,-2,10,40\n3,4,25,65\n"),
+    "a row of units": ("log.csv", "episode,reward,length\n-,(points),[steps]\n1,1.5,30\n2,-2,10\n3,4,25\n"),
     "no numbers": ("log.csv", "episode_reward,episode_length\n1.5,30\n-2,10\n4,25\n"),
     "DreamerV3": (
         "metrics.jsonl",
@@ -66,6 +67,28 @@ def test_a_table_of_episodes(tmp_path, name):
     run = rldiag.load(write(tmp_path, *EPISODE_TABLES[name]))
     assert rows(run.episodes, "step", "reward", "length") == [(30, 1.5, 30), (40, -2, 10), (65, 4, 25)]
     assert not run.notes and rldiag.check(run).ok
+
+
+@pytest.mark.parametrize(
+    ("text", "steps"),
+    [
+        ("episode,reward,length\n1,1.5,30\n2,-2,10\n3,4", [30, 40]),
+        ("episode_reward,episode_length\n1.5,30\n-2,10\n4", [30, 40]),
+        ("episode,reward,length\n0,1.5,30\nresumed\n1,-2,10\n", [30, 40]),
+        ("episode,reward,length\n0,1.5\n1,-2,10\n2,4,25\n", []),
+        ("episode,reward,length\n0,1.5,30\n1,-2\n2,4,25\n", []),
+        ("episode_reward,episode_length\n1.5,30\n-2\n4,25\n", []),
+    ],
+)
+def test_lengths_add_up_to_steps_unless_a_damaged_line_may_hide_an_episode(tmp_path, text, steps):
+    with pytest.warns(UserWarning, match="Left out 1 record"):
+        run = rldiag.load(write(tmp_path, "log.csv", text))
+    assert len(run.episodes) == 2 and list(run.episodes.step.dropna()) == steps
+
+
+def test_an_empty_file_is_called_empty(tmp_path):
+    with pytest.raises(ValueError, match=r"episodes\.csv is empty"):
+        rldiag.load(write(tmp_path, "episodes.csv", ""))
 
 
 def test_a_row_for_each_env_step(tmp_path):

@@ -54,12 +54,13 @@ def examine_form(loss: Loss, ledger: Ledger) -> None:
     ledger.examined(LOSS_BROADCAST, loss.rows > 1 or loss.crossing is not None)
     if loss.harmless is not None:
         first, second, result = loss.harmless.shapes
-        remark = (
-            f"At {loss.harmless.location or 'a loss'}, terms of shapes {first} and {second} are added into {result}. "
-            "That is then only averaged, so the loss is the same as with one shape"
-        )
-        if not any(known.startswith(remark.partition(",")[0] + ", terms") for known in ledger.remarks):
-            ledger.remarks.append(remark)
+        # One remark for a line, whatever the sizes of its batches.
+        opening = f"At {loss.harmless.location or 'a loss'}, terms"
+        if not any(known.startswith(opening) for known in ledger.remarks):
+            ledger.remarks.append(
+                f"{opening} of shapes {first} and {second} are added into {result}. "
+                "That is then only averaged, so the loss is the same as with one shape"
+            )
     if (crossing := loss.crossing) is None or ledger.count_if_well_known(LOSS_BROADCAST, 1):
         return
     first, second, result = crossing.shapes

@@ -90,6 +90,14 @@ class Observations:
             self._one_hots.add(width)
             self.add_forms(forms, keys)
 
+    def are_known(self, forms: Array) -> Array:
+        """(B,) whether each stands for exactly one observation."""
+        return np.fromiter(map(bool, map(self.known.get, forms.tolist())), bool, len(forms))
+
+    def are_unchanged(self, forms: Array) -> Array:
+        """(B,) whether each is an observation as an env gave it."""
+        return np.array([self.known.get(form) == form for form in forms.tolist()], dtype=bool)
+
     def resolved(self, forms: Array) -> Array:
         """A form that was never seen stands for itself."""
         return np.array([self.known.get(form, form) for form in forms.tolist()], dtype=np.uint64)

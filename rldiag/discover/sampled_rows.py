@@ -8,7 +8,7 @@ import numpy as np
 
 from rldiag.discover.history import StepRows, unpadded
 from rldiag.discover.holdings import Column, Used
-from rldiag.discover.rows import UNKNOWN, Observations, keys_of
+from rldiag.discover.rows import Observations, keys_of
 from rldiag.evidence.arrays import Array
 from rldiag.evidence.targets import Origins
 
@@ -94,8 +94,7 @@ class SampledRows:
 
     def successor_known(self, name: Hashable) -> Array:
         """(B,)"""
-        known = self._observations.known
-        return np.array([known.get(key, UNKNOWN) != UNKNOWN for key in self._successors(name).tolist()], dtype=bool)
+        return self._observations.are_known(self._successors(name))
 
     def successor_is_own(self, name: Hashable) -> Array:
         return self._successors(name) == self.keys

@@ -18,9 +18,9 @@ def form_of(loss: Node, step: int) -> Loss:
     rows = max((len(node.rows) for node in nodes if node.is_layer and node.rows is not None), default=0)
     form = Loss(step, rows)
     for node in reversed(nodes):
-        if (shapes := _crosses(node)) and _is_a_slip(node, shapes[-1], nodes):
+        if (shapes := _crosses(node)) and _is_a_slip(node, shapes[-1], nodes, after := _descendants(node, nodes)):
             crossing = Crossing(node.operation, shapes, node.site.location())
-            if not all(map(_keeps_the_mean, _descendants(node, nodes))):
+            if not all(map(_keeps_the_mean, after)):
                 return Loss(step, rows, crossing)
             form.harmless = form.harmless or crossing
     return form
@@ -37,11 +37,10 @@ def _crosses(node: Node) -> tuple[tuple[int, ...], ...] | None:
     return (first, second, tuple(map(max, *padded))) if set(only_first) & set(only_second) else None
 
 
-def _is_a_slip(node: Node, result: tuple[int, ...], nodes: list[Node]) -> bool:
+def _is_a_slip(node: Node, result: tuple[int, ...], nodes: list[Node], after: set[Node]) -> bool:
     first, second = node.inputs[-2:]
     # Quantiles meet quantiles within a row, so each side has many numbers for a row. Here an output has one.
     size = max(size for size in result if result.count(size) > 1)
-    after = _descendants(node, nodes)
     met = [first, second, *(part for later in after if later.operation in ELEMENTWISE for part in later.inputs)]
     outputs = [part for part in met if part.is_output and part not in after]
     if not any(part.width == 1 and part.size % size == 0 and part.shape.count(size) == 1 for part in outputs):

@@ -52,7 +52,7 @@ class RowTable:
             if 0 < tensor.numel() <= width * MAX_LOOKED_UP:
                 forms = _forms(tensor, width)
                 self.observations.take_up_derived(forms)
-                numbers = width * sum(map(bool, map(self.observations.known.get, forms.tolist())))
+                numbers = width * int(np.count_nonzero(self.observations.are_known(forms)))
                 best, most = (forms, numbers) if numbers > most else (best, most)
         return None if best is None else self._enter(best, clock, version) | RECOGNISED
 
@@ -60,14 +60,14 @@ class RowTable:
         """Ids for what a layer is given, be it observations in a form of the program's own or something else."""
         forms = _forms(tensor, width := tensor.numel() // rows)
         self.observations.complete_one_hots(width)
-        return self._enter(forms, clock, version) | RECOGNISED * any(map(self.observations.known.get, forms.tolist()))
+        return self._enter(forms, clock, version) | RECOGNISED * bool(self.observations.are_known(forms).any())
 
     def note_form(self, node: Node) -> None:
         """Of what was computed from observations alone, if it has their shape."""
         if node.value is not None and node.width > 1 and node.width in self.observations.widths:
             keys = self.keys(node.ids)
-            is_known = np.array([self.observations.known.get(key) == key for key in keys.tolist()])
-            self.observations.add_derived(_forms(node.value, node.width)[is_known], keys[is_known])
+            is_own = self.observations.are_unchanged(keys)
+            self.observations.add_derived(_forms(node.value, node.width)[is_own], keys[is_own])
 
     def _enter(self, forms: Array, clock: int, version: int) -> Array:
         self._count += 1

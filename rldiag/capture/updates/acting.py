@@ -41,9 +41,8 @@ class ActingTap:
         self._fresh = self._studied = 0
         self._stale: dict[str, list[Any]] = defaultdict(list)
         self._location: str | None = None
-        self._listed: tuple[Array, dict[History, Array]] | None = (
-            None  # the policy's (N,) forms; the envs stepped since
-        )
+        # The (N,) forms that the policy last got, and the envs stepped since.
+        self._listed: tuple[Array, dict[History, Array]] | None = None
 
     def stepped(self, history: History, step: Step, acted_on: Array) -> None:
         """`acted_on` (N,) are the keys of the observations that the step should have been chosen for."""
@@ -60,9 +59,9 @@ class ActingTap:
         forms = [table.facts(choice.node.ids)[0] for choice in choices]
         resolved = [table.observations.resolved(some) for some in forms]
         is_fresh = np.any([keys == acted_on for keys in resolved], axis=0)
-        last, known = choices[-1], table.observations.known
+        last = choices[-1]
         if not is_fresh.all():
-            is_own = np.array([known.get(form) == form for form in forms[-1].tolist()])
+            is_own = table.observations.are_unchanged(forms[-1])
             table.observations.add_forms(forms[-1][~is_own], acted_on[~is_own])
             self._note_stale(history, step, last, forms[-1], np.flatnonzero(is_own & ~is_fresh & ~step.only_reset))
         self._fresh += int(np.count_nonzero(is_fresh))
@@ -77,8 +76,7 @@ class ActingTap:
         if computed:
             node = computed[-1]
             forms = table.facts(node.ids)[0] if 1 < len(node.ids) <= MAX_LISTED_ENVS else None
-            is_unknown = forms is not None and not any(map(table.observations.known.get, forms.tolist()))
-            self._listed = (forms, {}) if forms is not None and is_unknown else None
+            self._listed = None if forms is None or table.observations.are_known(forms).any() else (forms, {})
         if self._listed is None:
             return
         forms, keys = self._listed

@@ -164,8 +164,7 @@ def last_contents(trail: Trail, steps: StepRows) -> Array:
 
 def observations_of(used: Used, trail: Trail) -> LossObservations:
     """A batch that holds only such last contents, though most steps acted on others, was overwritten."""
-    known = trail.observations.known
-    rows, overwritten = sum(map(bool, map(known.get, used.keys.tolist()))), 0
+    rows, overwritten = int(trail.observations.are_known(used.keys).sum()), 0
     if rows >= 4 and any(history.reused for history in trail.histories) and (steps := trail.since(-1)) is not None:
         last = last_contents(trail, steps)
         usual, share = np.isin(steps.acted_on, last).mean(), np.isin(used.keys, last).mean()

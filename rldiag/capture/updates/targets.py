@@ -122,8 +122,8 @@ class TargetReader:
         return 0 if steps is None else len(steps)
 
     def _holds_earlier_steps(self, terms: list[tuple[Used, dict[Hashable, Node]]], steps: StepRows) -> bool:
-        keys, known = np.concatenate([used.keys for used, _ in terms]), self._trail.observations.known
-        keys = keys[[bool(known.get(key)) for key in keys.tolist()]]
+        keys = np.concatenate([used.keys for used, _ in terms])
+        keys = keys[self._trail.observations.are_known(keys)]
         is_far_larger = max(len(used.keys) for used, _ in terms) > 2 * len(steps) and self._trail.is_complete
         is_earlier = ~np.isin(keys, np.concatenate([steps.acted_on, steps.next_observations]))
         return not self.rollouts.count > 2 and (is_far_larger or (len(keys) > 0 and is_earlier.mean() > 0.4))

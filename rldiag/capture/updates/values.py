@@ -57,7 +57,7 @@ class ValueTap:
         assert node.layer is not None and node.rows is not None
         table, values = self._tape.table, node.by_row()
         keys = table.keys(node.rows)
-        is_known = np.array([bool(table.observations.known.get(key)) for key in keys.tolist()])
+        is_known = table.observations.are_known(keys)
         # The policy is never asked about a final observation, so the program's own form of it stays unknown.
         keys = np.where(is_known, keys, np.uint64(UNKNOWN)) if table.observations.has_forms else keys
         known = keys if is_known.any() else None

@@ -1,3 +1,4 @@
+import gc
 import json
 
 import gymnasium as gym
@@ -15,6 +16,7 @@ from torch.utils.tensorboard import SummaryWriter
 import rldiag
 from rldiag.capture.scores import tracing
 from rldiag.cases.training import small_dqn, watched
+from rldiag.checks.engine import Engine
 from rldiag.cli import main
 from rldiag.envs import Counter
 
@@ -177,3 +179,26 @@ def test_the_command(tmp_path):
         json.loads((tmp_path / "out.json").read_text())["step"] == 41
         and "step 41" in (tmp_path / "out.html").read_text()
     )
+
+
+def test_an_earlier_model_that_is_collected_while_its_checks_catch_up_keeps_its_steps(monkeypatch):
+    def program(catch_up):
+        with rldiag.watch() as recording:
+            first = small_ppo(make_vec_env(Jolted, seed=0)).learn(64)
+            second = small_ppo(make_vec_env(Jolted, seed=0))
+            held = [first]
+            del first
+            with monkeypatch.context() as patch:
+                patch.setattr(Engine, "catch_up", lambda engine: catch_up(engine, held))
+                second.learn(32)
+        return recording
+
+    usual = Engine.catch_up
+
+    def collecting(engine, held):
+        usual(engine)
+        held.clear()
+        gc.collect()
+
+    comparison = rldiag.compare(program(lambda engine, held: usual(engine)), program(collecting))
+    assert comparison.same, comparison

@@ -64,9 +64,14 @@ class Adapter:
 
     def tap_of(self, model: Any) -> ModelTap:
         if model not in self._taps:
-            for tap in self._all:  # A study's earlier models mustn't pile up evidence and envs.
-                tap.feed.catch_up() if tap.model() else tap.close()
-            self._all = [tap for tap in self._all if tap.model()]
+            # A study's earlier models mustn't pile up evidence and envs. One can be collected at any moment, so the
+            # same look decides whether its tap is closed and whether it is dropped.
+            for tap in list(self._all):
+                if tap.model() is None:
+                    tap.close()
+                    self._all.remove(tap)
+                else:
+                    tap.feed.catch_up()
             self._taps[model] = ModelTap(model, self._new_feed(), self._recorder, self._torch, self._origins)
             self._all.append(self._taps[model])
         self.latest = self._taps[model]

@@ -6,7 +6,7 @@ from typing import Any
 
 _WRAPPED = re.compile(r"(?:[\w.]{1,40}\(|[\[( ])+([^\[\](),]*)[\]) ]*(?:,\s*(?:dtype|device|grad_fn)=.*)?[,\])]")
 _CALL = re.compile(r"np\.\w+\(|\)")
-_ACCOUNTED = re.compile(r"\(([\d.]+)\)")  # a spreadsheet's negative; Python's tuple would have a comma
+_ACCOUNTED = re.compile(r"\(([\d.]+)\)|([\d.]+)-")  # a spreadsheet's negatives; Python's tuple would have a comma
 _SPACED = re.compile(r"[-+]?[1-9]\d{0,2}(?:[ \xa0\u202f]\d{3})+(?:[.,]\d*)?")
 _WORDS = {"true": 1.0, "false": 0.0}
 MISSING = {"", "none", "null", "n/a", "na", "#n/a", "-"}
@@ -30,7 +30,7 @@ def number(cell: Any) -> float | None:
     except ValueError:
         text = cell.strip()
     if negative := _ACCOUNTED.fullmatch(text):
-        return number(f"-{negative[1]}")
+        return number(f"-{negative[1] or negative[2]}")
     if len(text) < 200 and (inner := _WRAPPED.fullmatch(text)):
         return number(inner[1])
     return number(text.replace("−", "-")) if text.startswith("−") else _WORDS.get(text.lower())

@@ -27,6 +27,7 @@ SAVED_AS = {
     "no last line break": MONITOR.rstrip(),
     "spaced thousands": BODY.replace(",", ";").replace(".", ",").replace("1234,5", "1\xa0234,5"),
     "negatives in brackets": MONITOR.replace("-2.25", "(2.25)"),
+    "minus signs last": MONITOR.replace("-2.25", "2.25-"),
     "tabs": MONITOR.replace(",", "\t"),
 }
 

@@ -6,6 +6,7 @@ from functools import partial
 
 import gymnasium as gym
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from helpers import finding, passed, skipped, source_at
@@ -21,6 +22,15 @@ def in_a_folder(tmp_path, monkeypatch):
 class Uneven(gym.RewardWrapper):
     def reward(self, reward):
         return 0.5 + abs(float(self.unwrapped.state[1]))
+
+
+class Spelt(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = gym.spaces.Text(99, charset="0123456789e.- ")
+
+    def observation(self, observation):
+        return " ".join(map(str, observation))
 
 
 def uneven():
@@ -338,6 +348,18 @@ def test_an_evaluation_on_the_training_env(ending):
     assert not report.codes or "the training step" in source_at(finding(report, "eval-shares-train-env").location)
 
 
+def test_an_evaluation_on_the_training_env_just_before_an_update():
+    def each(self, reward, ends):
+        if self.step % 70 == 0 and not any(ends):
+            self.play(self.env)
+            self.env.reset()
+            self.score = 0.0
+        else:
+            EACH(self, reward, ends)
+
+    assert audited(lambda: Learner().train(each=each)).codes == {"eval-shares-train-env"}
+
+
 def test_an_evaluation_on_the_training_env_that_stops_in_mid_episode():
     def evaluate(self):
         seen = self.env.reset()[0]
@@ -345,6 +367,82 @@ def test_an_evaluation_on_the_training_env_that_stops_in_mid_episode():
             seen = self.env.step(self.act(seen))[0]
 
     assert audited(lambda: Learner().train(each=EACH, every=(70, evaluate))).codes == {"eval-shares-train-env"}
+
+
+def train_and_evaluate_inline(twin, updates_first=True):
+    """One function holds the observations of both."""
+    learner = Learner()
+    learner.log = lambda *_, **__: None
+    env, test_env = learner.env, uneven() if twin == "a second env" else learner.env
+    now = env.reset(seed=0)[0]
+    test_env.reset(seed=0)
+    for step in range(1, 400):
+        action = int(learner.q(floats(now)).argmax()) ^ (step % 7 == 0)
+        after, reward, terminated, truncated, _ = env.step(action)  # the training step
+        learner.memory.append((now, action, reward, after, terminated))
+        now = env.reset()[0] if terminated or truncated else after
+        if step >= 16 and updates_first:
+            learner.update()
+        if step % 20 == 0:
+            (seen, _), over = test_env.reset(), False
+            while not over:
+                seen, _, *ends, _ = test_env.step(learner.act(seen))
+                over = any(ends)
+            fresh = test_env.reset()[0]
+            now = fresh if twin == "the new observation" else now
+        if step >= 16 and not updates_first:
+            learner.update()
+
+
+@pytest.mark.parametrize("updates_first", [True, False])
+@pytest.mark.parametrize("twin", [None, "a second env", "the new observation"])
+def test_an_evaluation_on_the_training_env_in_the_training_function(twin, updates_first):
+    report = audited(train_and_evaluate_inline, twin, updates_first)
+    assert report.codes == (set() if twin else {"eval-shares-train-env"})
+    assert twin or "the training step" in source_at(finding(report, "eval-shares-train-env").location)
+
+
+def test_an_update_on_the_old_observation_is_no_going_on_from_it():
+    def train():
+        learner = Learner()
+        env, q = learner.env, learner.q
+        now = env.reset(seed=0)[0]
+        for step in range(1, 300):
+            action = step % 2 if step % 10 == 1 else int(learner.act(now))  # No network is asked after an evaluation.
+            after, reward, terminated, truncated, _ = env.step(action)
+            before, now = now, env.reset()[0] if terminated or truncated else after
+            if step % 10 == 0:
+                seen = env.reset()[0]
+                for _ in range(4):
+                    seen = env.step(learner.act(seen))[0]
+                now = env.reset()[0]
+            target = reward + 0.9 * (1 - terminated) * q(floats(after)).detach().max()
+            learner.optimiser.zero_grad()
+            (q(floats(before))[action] - target).square().backward()
+            learner.optimiser.step()
+
+    assert not audited(train).codes
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_a_loop_that_cuts_its_own_episodes_short(as_text):
+    def train():
+        learner, labels = Learner(), pd.Series(list("abcd"))
+        learner.log = lambda *_, **__: None
+        env = Spelt(learner.env) if as_text else learner.env
+        read = (lambda seen: np.array(seen.split(), np.float32)) if as_text else np.asarray
+        for episode in range(40):
+            first = now = env.reset(seed=episode)[0]
+            for _ in range(5):
+                after, reward, terminated, _, _ = env.step(action := learner.act(read(now)))
+                learner.memory.append((read(now), action, reward, read(after), terminated))
+                now = after
+            learner.update()
+            last = now
+        return first, last, labels
+
+    hooks = len(torch.nn.modules.module._global_forward_pre_hooks)
+    assert not audited(train).codes and len(torch.nn.modules.module._global_forward_pre_hooks) == hooks
 
 
 @pytest.mark.parametrize("make", [same_step, lambda make, envs: gym.vector.SyncVectorEnv([make] * envs)])

@@ -116,6 +116,7 @@ class LoopCourse:
             is_usual = not learned_columns and 2 * self._intervals[use] >= max(1, self._intervals[None])
             use.is_learned_from |= is_usual or bool(self._intervals[use] and learned_columns & columns)
         self._normalisers.close()
+        self._interruptions.drop()
         if not (has_updated or (self.has_loaded_weights() and not beside_models)):
             return
         if has_updated and self.has_loaded_weights():  # It may be a resume.

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -13,7 +13,11 @@ from rldiag.evidence.arrays import Parts, as_parts, pick, to_numpy
 from rldiag.evidence.episodes import Resumption
 from rldiag.evidence.feed import Feed
 
+if TYPE_CHECKING:
+    from rldiag.capture.torch.inputs import ActingListener
+
 MAX_FOUND = 64
+_OF_ARRAYS = "dtype", "__array__"  # A dict of tensors may have the first, and a table the second.
 
 
 @dataclass
@@ -25,6 +29,9 @@ class Interruption:
     shown: Any  # what it has returned since
     reset_by: Any  # the code that last reset it
     site: tuple[Any, int] | None = None  # the code and line of the first step after it
+    steps: int = 0
+    is_kept: bool = False  # the function that takes those steps still holds the stale observation
+    has_updated: bool = False  # so they were training's own, unless the next step is from another line
 
 
 class Interruptions:
@@ -34,12 +41,17 @@ class Interruptions:
         self._feed, self._count = feed, 0
         self._open: Interruption | None = None
         self._found: Resumption | None = None
+        self._listeners: list[ActingListener] = []  # for the stale observation, and for the shown one
 
     def was_reset(self, use: Use, track: Track) -> None:
+        if self._open is not None and self._open.has_updated:
+            self.drop()
         known, tally = self._open, use.tally
         if known is not None and known.use is use:
             known.shown, known.reset_by = track.returned, _site()[0]
+            self._listen(known)
         elif (tally.envs > 1 or not tally.just_ended) and tally.observation is not None and self._count < MAX_FOUND:
+            self.drop()
             self._open = Interruption(use, as_parts(tally.observation), track.returned, _site()[0])
         tally.observation = track.returned
 
@@ -51,17 +63,44 @@ class Interruptions:
         site = _site()
         known.site = known.site or site
         if site != known.site:
-            self._open = None
-            is_past_the_end = use.tally.just_ended and use.tally.envs == 1 and not use.tally.is_batch
-            if is_past_the_end or (site[0] is not known.reset_by and _believes(known)):
-                sides = [
-                    parts if use.tally.is_batch else pick(parts, None) for parts in (known.stale, as_parts(known.shown))
-                ]
-                self._found = Resumption(step, True, True, sides[0], sides[1], running_line())
-        known.shown = observation
+            self._judge(known, site[0], step)
+        if site != known.site or known.has_updated:
+            self.drop()
+            return
+        known.shown, known.steps = observation, known.steps + 1
+        if known.steps == 2:  # By now a loop that only cut its episode short has replaced its variables.
+            known.is_kept = (frame := next(user_frames(), None)) is not None and _holds(frame, known.stale)
+        self._listen(known)
+
+    def _judge(self, known: Interruption, code: Any, step: int) -> None:
+        tally, acts_on_stale = known.use.tally, self._heard() == [True, False]
+        is_past_the_end = tally.just_ended and tally.envs == 1 and not tally.is_batch
+        if is_past_the_end or acts_on_stale or (code is not known.reset_by and _believes(known)):
+            sides = [parts if tally.is_batch else pick(parts, None) for parts in (known.stale, as_parts(known.shown))]
+            self._found = Resumption(step, True, True, sides[0], sides[1], running_line())
+
+    def _listen(self, known: Interruption) -> None:
+        """A function that both trains and evaluates holds both observations, so only a network's input can tell."""
+        self._heard()
+        if known.is_kept:
+            from rldiag.capture.torch.inputs import ActingListener
+
+            self._listeners = [ActingListener(known.stale), ActingListener(known.shown)]
+
+    def _heard(self) -> list[bool]:
+        listeners, self._listeners = self._listeners, []
+        return [listener.close() for listener in listeners]
+
+    def drop(self) -> None:
+        self._open = None
+        self._heard()
 
     def updated(self) -> None:
-        found, self._found, self._open = self._found, None, None
+        if self._open is not None and self._open.steps and not self._open.has_updated:
+            self._open.has_updated = True
+        else:
+            self.drop()
+        found, self._found = self._found, None
         if found is not None:
             self._count += 1
             self._feed.add(found)
@@ -89,9 +128,8 @@ def _holds(frame: FrameType, observation: Parts) -> bool:
     held += [
         part for value in held if type(value) is dict and len(value) == len(observation) for part in value.values()
     ]
-    arrays = (value for value in held if hasattr(type(value), "dtype") or type(value) is int)
-    return any(
-        np.prod(np.shape(value)) == wanted.size and np.allclose(to_numpy(value).ravel(), wanted, rtol=1e-6)
-        for value in arrays
-        if not isinstance(value, np.ndarray | np.generic) or value.dtype.kind in "biuf"
+    arrays = (value for value in held if type(value) is int or all(hasattr(type(value), name) for name in _OF_ARRAYS))
+    alike = (to_numpy(value).ravel() for value in arrays if np.prod(np.shape(value)) == wanted.size)
+    return wanted.dtype.kind in "biuf" and any(
+        array.dtype.kind in "biuf" and np.allclose(array, wanted, rtol=1e-6) for array in alike
     )

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rldiag.capture.locations import Site
 from rldiag.capture.torch.modules import uncompiled, unseen
@@ -63,3 +64,18 @@ class InputListener:
     def close(self) -> bool:
         self._handle.remove()
         return self._was_given
+
+
+class ActingListener(InputListener):
+    """It forgets what an update was given."""
+
+    def __init__(self, observation: Any) -> None:
+        super().__init__(observation)
+        self._step_handle = register_optimizer_step_post_hook(uncompiled(self._forget))
+
+    def _forget(self, *_: Any) -> None:
+        self._was_given = False
+
+    def close(self) -> bool:
+        self._step_handle.remove()
+        return super().close()

@@ -1,7 +1,6 @@
 """Notice a loop that plays other episodes on its training env, and then goes on as if it hadn't."""
 
 from dataclasses import dataclass
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -69,7 +68,7 @@ class Interruptions:
             return
         known.shown, known.steps = observation, known.steps + 1
         if known.steps == 2:  # By now a loop that only cut its episode short has replaced its variables.
-            known.is_kept = (frame := next(user_frames(), None)) is not None and _holds(frame, known.stale)
+            known.is_kept = _holds(known.stale)
         self._listen(known)
 
     def _judge(self, known: Interruption, code: Any, step: int) -> None:
@@ -118,11 +117,12 @@ def _site() -> tuple[Any, int]:
 
 def _believes(known: Interruption) -> bool:
     """Whether the stepping function holds the observation from before the interruption, and not the env's last."""
-    frame = next(user_frames(), None)
-    return frame is not None and _holds(frame, known.stale) and not _holds(frame, as_parts(known.shown))
+    return _holds(known.stale) and not _holds(as_parts(known.shown))
 
 
-def _holds(frame: FrameType, observation: Parts) -> bool:
+def _holds(observation: Parts) -> bool:
+    if (frame := next(user_frames(), None)) is None:
+        return False
     wanted = next(iter(observation.values())).ravel()
     held = [*frame.f_locals.values(), *getattr(frame.f_locals.get("self"), "__dict__", {}).values()]
     held += [

@@ -16,6 +16,7 @@ from rldiag.capture.torch.modules import is_compiling, uncompiled, unseen
 # torch iterates over its hooks as it calls them, so one pair serves every listener of every thread.
 _listening: list["Events | Learning"] = []
 _handles: list[Any] = []
+after_any_step: list[Callable[[], None]] = []  # of any thread's optimiser, while there is a listener
 
 
 class Listener(Protocol):
@@ -156,6 +157,8 @@ def _after_step(optimiser: Any, args: Any, kwargs: Any) -> None:
     for one in tuple(_listening):
         if type(one) is Events and one.hooks.thread == thread:
             one.after_step(optimiser)
+    for call in tuple(after_any_step):
+        call()
 
 
 def _is_eager(instance: Any) -> bool:

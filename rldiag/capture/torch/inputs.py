@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from rldiag.capture.locations import Site
+from rldiag.capture.torch.events import after_any_step
 from rldiag.capture.torch.modules import uncompiled, unseen
 from rldiag.evidence.arrays import Array, as_parts, to_numpy
 from rldiag.evidence.env import Inputs
@@ -71,11 +71,11 @@ class ActingListener(InputListener):
 
     def __init__(self, observation: Any) -> None:
         super().__init__(observation)
-        self._step_handle = register_optimizer_step_post_hook(uncompiled(self._forget))
+        after_any_step.append(self._forget)
 
-    def _forget(self, *_: Any) -> None:
+    def _forget(self) -> None:
         self._was_given = False
 
     def close(self) -> bool:
-        self._step_handle.remove()
+        after_any_step.remove(self._forget)
         return super().close()

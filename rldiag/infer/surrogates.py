@@ -1,13 +1,20 @@
-"""Sum up a sweep of a policy's loss over the probability ratio: where does each row's push stop?"""
+"""Sweep a policy's loss over the probability ratio, and sum that up: where does each row's push stop?"""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
 from rldiag.evidence.arrays import Array
 from rldiag.evidence.objectives import PolicyGradient
 
+# Off the round numbers at which people put a clip's edge, where the gradient is shared between the branches.
+RATIOS = (0.403, 0.553, 0.703, 0.853, 1.0, 1.147, 1.297, 1.447, 1.747, 2.497)
+EDGE_WIDTH, MAX_RATIOS = 4e-4, 64  # an edge is narrowed down to this, in at most so many replays
+MAX_ROWS = 128  # that are handed on
+SMALL_SHIFT = 0.05  # of a log-probability, to measure a slope
 EDGE_DECIMALS = 3
 
 
@@ -78,3 +85,23 @@ class Sweep:
             if (flowing := sizes[place][sizes[place] > 0]).size:
                 return float(np.median(flowing)) / (abs(reading.ratio_slope) or 1.0)
         return np.nan
+
+
+def swept(pushes_at: Callable[[float], Array]) -> dict[float, Array]:
+    """The pushes at ascending ratios: a few if they never change, and otherwise enough to show each edge."""
+    by_ratio = {ratio: pushes_at(ratio) for ratio in (RATIOS[0], 1.0, RATIOS[-1])}
+    if not all(np.allclose(one, by_ratio[1.0], rtol=1e-3, atol=0) or np.isnan(one).all() for one in by_ratio.values()):
+        by_ratio |= {ratio: pushes_at(ratio) for ratio in RATIOS if ratio not in by_ratio}
+        while len(by_ratio) < MAX_RATIOS and (ratio := next(_edges(by_ratio), None)) is not None:
+            by_ratio[ratio] = pushes_at(ratio)
+    return dict(sorted(by_ratio.items()))
+
+
+def _edges(by_ratio: dict[float, Array]) -> Iterator[float]:
+    """Yield the middle of each gap, wider than EDGE_WIDTH, across which some row's push stops, starts or turns."""
+    ratios = sorted(by_ratio)
+    for low, high in pairwise(ratios):
+        below, above = by_ratio[low], by_ratio[high]
+        changes = (np.sign(below) != np.sign(above)) & np.isfinite(below + above)
+        if high - low > EDGE_WIDTH and changes.any():
+            yield (low + high) / 2

@@ -14,6 +14,8 @@ _waiting: list[tuple[str, Callable[[], None]]] = []
 def when_imported(module: str, action: Callable[[], None]) -> Callable[[], None]:
     """At once, if it has been. Returns a function that stops the waiting."""
     entry = module, action
+    if module in sys.modules and sys.modules[module] is None:  # The program forbids its import.
+        return lambda: None
     if module in sys.modules:
         action()
     else:

@@ -14,8 +14,8 @@ from rldiag.evidence.arrays import Array
 from rldiag.evidence.completions import SideTerm
 from rldiag.evidence.objectives import PolicyGradient
 from rldiag.evidence.updates import Crossing
+from rldiag.infer.surrogates import SMALL_SHIFT, swept
 from rldiag.sources.language.scored import Scored
-from rldiag.sources.objectives.policy_gradients import SMALL_SHIFT, swept
 from rldiag.sources.torch import operations as ops
 from rldiag.sources.torch.lifting import Replay
 from rldiag.sources.torch.loss_forms import crossed_shapes

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from rldiag.evidence.objectives import CriticFit, Imitation, LossPart, TrainedNetwork
 from rldiag.sources.objectives.study import LossStudy
 from rldiag.sources.torch.nodes import NetworkLayer
-from rldiag.sources.updates.targets import TargetReader
+from rldiag.sources.updates.torch_targets import TorchTargets
 from rldiag.sources.updates.weights import WeightReader
 
 
@@ -20,7 +20,7 @@ class NetworkStanding:
 class NetworkBook:
     """The standing of each of a learner's trained last layers."""
 
-    def __init__(self, targets: TargetReader, weights: WeightReader) -> None:
+    def __init__(self, targets: TorchTargets, weights: WeightReader) -> None:
         self._targets, self._weights = targets, weights
         self._standings: dict[NetworkLayer, NetworkStanding] = {}
 

@@ -37,8 +37,8 @@ from rldiag.sources.torch.nodes import NetworkLayer, Node, since_last_layer
 from rldiag.sources.torch.replay import NotReplayable, in_order
 from rldiag.sources.torch.tape import Tape
 from rldiag.sources.updates.step_log import StepLog
-from rldiag.sources.updates.targets import TargetReader
 from rldiag.sources.updates.terms import LOOKBACK
+from rldiag.sources.updates.torch_targets import TorchTargets
 from rldiag.sources.updates.weights import WeightReader
 
 # Studies of one form of loss: in the first window, and at most in any window while it leaves something open.
@@ -69,7 +69,7 @@ class Found:
 class ObjectiveReader:
     """Each form of loss is studied when it is new, and again in windows that come at doubling intervals."""
 
-    def __init__(self, feed: Feed, log: StepLog, tape: Tape, targets: TargetReader, weights: WeightReader) -> None:
+    def __init__(self, feed: Feed, log: StepLog, tape: Tape, targets: TorchTargets, weights: WeightReader) -> None:
         self._feed, self._log, self._tape, self._targets = feed, log, tape, targets
         self.stored_rollout: Callable[[], StoredRollout | None] = lambda: None  # of a framework that declares one
         self.known = KnownParts(self._are_actions)

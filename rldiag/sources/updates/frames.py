@@ -4,6 +4,8 @@ import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
 from itertools import chain, islice
 from numbers import Real
 from types import CodeType, FrameType, FunctionType, MemberDescriptorType, MethodType, ModuleType
@@ -11,7 +13,6 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-import torch
 
 from rldiag.evidence.arrays import Array
 from rldiag.infer.variables import NamedArray, Variables
@@ -26,12 +27,29 @@ MAX_CELLS = 2**21  # items and fields of all lists together
 MAX_NUMBERS = 2**24  # in an array made from a list
 MAX_RECORD_FIELDS = 32  # an object with more is no transition
 MAX_BUNDLE = 16  # a list of no more may also be a bundle of unrelated things, so each item is looked into
-NOT_THE_PROGRAMS = ("torch.", *WATCHING)
+NOT_THE_PROGRAMS = ("torch.", "jax.", *WATCHING)
 OUR_RESULTS = ("rldiag.recording", "rldiag.report")  # The program holds these, and they hold copies of its numbers.
-OPAQUE = (str, bytes, type, ModuleType, gym.Env, gym.vector.VectorEnv, gym.Space, torch.optim.Optimizer)
-NUMERIC = (Real, np.bool_, np.ndarray, torch.Tensor)
-# What every module has is torch's own bookkeeping, but for the two places where a user's submodules and buffers go.
-MODULE_INTERNALS = vars(torch.nn.Module()).keys() - {"_modules", "_buffers"}
+OPAQUE = (str, bytes, type, ModuleType, gym.Env, gym.vector.VectorEnv, gym.Space)
+NUMERIC = (Real, np.bool_, np.ndarray)
+
+
+@dataclass(frozen=True)
+class TorchTypes:
+    """What the search needs to know of torch. All is empty for a program that hasn't imported it."""
+
+    tensors: tuple[type, ...] = ()
+    modules: tuple[type, ...] = ()
+    opaque: tuple[type, ...] = ()
+    module_internals: frozenset[str] = frozenset()
+
+
+@cache
+def _torch_types(torch: Any) -> TorchTypes:
+    if torch is None:
+        return TorchTypes()
+    # What every module has is torch's own bookkeeping, but for the two places where a user's submodules and buffers go.
+    internals = frozenset(vars(torch.nn.Module())) - {"_modules", "_buffers"}
+    return TorchTypes((torch.Tensor,), (torch.nn.Module,), (torch.optim.Optimizer, torch.nn.Parameter), internals)
 
 
 def search(outside: FrameType | None, largest: int) -> Variables:
@@ -63,14 +81,14 @@ def _repeats_one_array(items: Any) -> bool:
 
 def _search(frame: FrameType | None, outside: FrameType | None) -> Variables:
     """Walk breadth first from the variables of `frame` and its callers, noting arrays and fractions."""
-    found, cells = Variables(), 0
+    found, cells, passed_over = Variables(), 0, (*OPAQUE, Real, *_torch_types(sys.modules.get("torch")).opaque)
     seen: dict[int, Any] = {}  # It keeps each object, since an id stands for one only while that lives.
     waiting = deque((name, value, 0) for name, value in _variables(frame, outside))
     while waiting and len(seen) < MAX_OBJECTS and cells < MAX_CELLS:
         name, value, depth = waiting.popleft()
         if isinstance(value, float | np.floating) and 0 < value <= 1:
             found.fractions[float(value)] = None
-        if id(value) in seen or isinstance(value, (*OPAQUE, Real, torch.nn.Parameter)) or value is None:
+        if id(value) in seen or isinstance(value, passed_over) or value is None:
             continue
         seen[id(value)] = value
         if type(value).__module__ in OUR_RESULTS:
@@ -103,7 +121,8 @@ def _variables(frame: FrameType | None, outside: FrameType | None) -> Iterator[t
 
 def _is_array(value: Any) -> bool:
     """Whether it is a dense array or tensor of real numbers."""
-    if isinstance(value, torch.Tensor):
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
         return value.layout == torch.strided and not (value.is_complex() or value.is_meta)
     return isinstance(value, np.ndarray) and value.dtype.kind in "biuf"
 
@@ -132,9 +151,10 @@ def _fields(value: Any) -> Mapping[str, Any]:
         return {f"[{place}]": part for place, part in enumerate(value)} if len(value) <= MAX_BUNDLE else {}
     if isinstance(value, np.ndarray):
         return {f"[{name!r}]": value[name] for name in value.dtype.names or ()}
-    if isinstance(value, (*OPAQUE, *NUMERIC)) or value is None:
+    torch = _torch_types(sys.modules.get("torch"))
+    if isinstance(value, (*OPAQUE, *NUMERIC, *torch.tensors, *torch.opaque)) or value is None:
         return {}
-    hidden = MODULE_INTERNALS if isinstance(value, torch.nn.Module) else set()
+    hidden = torch.module_internals if isinstance(value, torch.modules) else frozenset()
     return {f".{name}": part for name, part in _attributes(value).items() if name not in hidden}
 
 

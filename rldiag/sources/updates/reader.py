@@ -5,7 +5,6 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
-from enum import Enum
 from types import FrameType
 from typing import Any
 
@@ -35,17 +34,15 @@ from rldiag.sources.updates.gradients import GradientReader
 from rldiag.sources.updates.schedule import Schedule
 from rldiag.sources.updates.step_log import OF_AGENTS, StepLog
 from rldiag.sources.updates.target_networks import SelfCopies, TargetNetworkReader
-from rldiag.sources.updates.targets import TargetReader
 from rldiag.sources.updates.terms import LOOKBACK, to_loss_term
+from rldiag.sources.updates.torch_targets import TorchTargets
 from rldiag.sources.updates.trained_steps import TrainedStepReader
 from rldiag.sources.updates.weights import WeightReader
+from rldiag.sources.updates.windows import MIN_LOSSES, Tracing, Update, WindowedReader
 
 WIDEST_UNDECLARED = 33  # of the outputs that are kept until a loss shows how wide they are
 MAX_COPIES = 4  # to a target network, that are traced between windows
-MIN_LOSSES = 8  # of an update that may be a replay learner's, before tracing pauses
 MAX_LOSSES_OF_AGENTS = 512  # of an update, before tracing pauses though some agent has had none
-LARGE_ROLLOUT = 2**15  # steps. No replay learner's first losses would have as many rows.
-MAX_LOSSES_WITHOUT_ROWS = 64  # of an update, before tracing pauses though none could be read
 
 
 @dataclass
@@ -64,33 +61,10 @@ class SharedTorch:
         self.checkpoints.before_loading(module, state)
 
 
-class Tracing(Enum):
-    """How far the tracing of one update has got."""
+class UpdateReader(WindowedReader):
+    """Traces a torch learner's updates while a window is open. Between windows it counts them and looks for NaNs."""
 
-    ON = "it hasn't shown enough yet"
-    ENOUGH = "it has; but pausing before the next loss might miss how the next action is chosen"
-    PAUSED = "the rest of it isn't traced"
-
-
-@dataclass(slots=True)
-class Update:
-    """What has happened since the last env step."""
-
-    optimisers: set[int] = field(default_factory=set)  # the identities of those that have stepped
-    losses: int = 0
-    traced_losses: int = 0
-    rows: dict[Hashable, int] = field(default_factory=dict)  # read for each term, since tracing last went on
-    # Each term that weights log-probabilities, with the layers that a gradient through its weights enters.
-    advantages: list[tuple[LossTerm, set[Any]]] = field(default_factory=list)
-    tracing: Tracing = Tracing.ON
-
-
-class UpdateReader:
-    """Traces a learner's updates while a window is open, and between windows only counts them and looks for NaNs.
-
-    An update is the backward passes and optimiser steps between two env steps.
-    """
-
+    targets: TorchTargets
     unseen = staticmethod(unseen)  # for the learner, which mustn't import torch
 
     def __init__(
@@ -104,8 +78,8 @@ class UpdateReader:
         health: HealthKeeper,
     ) -> None:
         """`catch_up` has the steps that wait in the learner's block looked at."""
-        self._feed, self._log, self._schedule, self._torch, self._depth = feed, log, schedule, torch, depth
-        self.checkpoints = torch.checkpoints
+        super().__init__(feed, log, schedule, depth)
+        self._torch, self.checkpoints = torch, torch.checkpoints
         self._weights = WeightReader()
         self._networks = TargetNetworkReader(self._weights, torch.copied_onto_itself, torch.outside)
         self.blends = self._networks.blends
@@ -115,14 +89,12 @@ class UpdateReader:
         self.finite = NonFiniteSearch(feed, self._weights.stepped_weights, catch_up)
         self._gradients = GradientReader(self._weights.chooses)
         self._acting = ActionReader(feed, self.tape, self._weights, follows_state=depth is Depth.EVERYTHING)
-        self.targets = TargetReader(feed, log, self.tape, self._networks, depth >= Depth.TARGETS, torch.outside)
+        self.targets = TorchTargets(feed, log, self.tape, self._networks, depth >= Depth.TARGETS, torch.outside)
         self.objectives = ObjectiveReader(feed, log, self.tape, self.targets, self._weights)
         self.meter = UpdateMeter(health, self.tape, self.objectives.known)
         self._acting.greedy.on_window = health.add_greedy_actions
         self._trained_steps = TrainedStepReader(feed, log) if depth is Depth.EVERYTHING else None
-        self.update, self.count = Update(), 0  # the one in progress; those that have ended
-        self._steps_before = 0  # the learner's, at the last update
-        self._clock_before = 0  # the log's, likewise
+        self._clock_before = 0  # the log's, at the last update
         self._backward_at: Site | None = None
         self._copies_traced = 0
         self._is_traced = False  # the last backward pass was
@@ -140,7 +112,6 @@ class UpdateReader:
             self._action_size = None
 
     def set_tracing(self, wanted: bool) -> None:
-        """Start tracing, if that is wanted and the schedule allows it, or else stop."""
         if wanted and self._schedule.traces and self.update.tracing is not Tracing.PAUSED:
             self._acting.is_late |= self._torch.tracer.tape is not self.tape and not self.update.losses
             self._torch.tracer.start(self.tape)
@@ -189,12 +160,6 @@ class UpdateReader:
     def after_reset(self, watched: WatchedEnv) -> None:
         self.tape.exports = []
         self.finite.look_at_reset(watched.env(), watched.shown, self._log.steps)
-
-    def after_ending_between_windows(self, step: Step, traces_acting: Callable[[], bool]) -> None:
-        """Ask for an extra window if this is a time limit, and no target at one has been read yet."""
-        if self._depth >= Depth.TARGETS and not self.targets.saw_time_limit and _has_time_limit(step):
-            self._schedule.time_limit_missed(self.targets.is_replay)
-            self.set_tracing(traces_acting())
 
     def before_backward(self, loss: Any, inputs: Any, by_function: bool = False) -> bool:
         """Read a loss, if it was traced. Returns whether `after_backward` is wanted.
@@ -362,28 +327,12 @@ class UpdateReader:
             self.update.tracing = Tracing.ENOUGH
         self.set_tracing(True)
 
-    def _has_shown_enough(self) -> bool:
-        """Whether this update has shown a rollout's first epoch, or a window's share of batches."""
-        update, schedule = self.update, self._schedule
-        if schedule.kind == "samples" or self._depth < Depth.TARGETS:
-            return schedule.has_enough_losses(self._wants_time_limit) and update.traced_losses > 1
-        if not update.rows and update.traced_losses > MAX_LOSSES_WITHOUT_ROWS:
-            return True
+    def _has_shown_an_epoch(self) -> bool:
         if self._log.seats:  # One agent's epochs may all come before the next agent's first.
-            return update.traced_losses > MAX_LOSSES_OF_AGENTS or self.targets.agents.has_seen_every_agent()
-        is_covered = min(update.rows.values(), default=0) >= self._log.steps - self._steps_before
-        is_a_rollout = schedule.kind == "rollouts" or self._log.steps - self._steps_before >= LARGE_ROLLOUT
-        return is_covered and update.traced_losses >= (2 if is_a_rollout else MIN_LOSSES)
-
-    @property
-    def _wants_time_limit(self) -> bool:
-        """Whether a window should go on until a target at a time limit has been read."""
-        targets = self.targets
-        is_in_reach = targets.kind == "rollouts" or targets.samples.has_time_limit or self._schedule.seeks_time_limit
-        return is_in_reach and not targets.saw_time_limit
+            return self.update.traced_losses > MAX_LOSSES_OF_AGENTS or self.targets.agents.has_seen_every_agent()
+        return super()._has_shown_an_epoch()
 
     def end_update(self) -> bool:
-        """Compare the update's terms with the recorded steps, if it was traced. Returns whether that ends a window."""
         update, self.update, schedule = self.update, Update(), self._schedule
         self.count, self._steps_before = self.count + 1, self._log.steps
         since, self._clock_before = self._clock_before, self._log.clock
@@ -447,7 +396,6 @@ class UpdateReader:
         self.tape.clear()
 
     def close(self, finished: bool, interval_to_come: int | None) -> None:
-        """Hand on what became of the weights. `finished` says that the program ended by itself."""
         with unseen():
             if self._untraced_steps:
                 self._feed.add(OptimiserStep(self._log.steps, math.nan, calls=self._untraced_steps))
@@ -459,9 +407,3 @@ class UpdateReader:
                 for evidence in (*weights, *self._networks.evidence(finished, interval_to_come)):
                     self._feed.add(evidence)
             self.finite.close(finished)
-
-
-def _has_time_limit(step: Step) -> bool:
-    if step.endings:
-        return any(ending.timed_out for ending in step.endings.values())
-    return len(step.flags) == 2 and bool(step.flags[1].any())

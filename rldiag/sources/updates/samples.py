@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -20,11 +21,9 @@ from rldiag.infer.rows import UNKNOWN, Observations, keys_of
 from rldiag.infer.sampled_rows import NO_BOOTSTRAP, SampledRows
 from rldiag.infer.turns import ONE_PLAYER, TurnView
 from rldiag.reference.formulas import MID_EPISODE
-from rldiag.sources.torch.nodes import NetworkLayer, Node, layers_behind
 from rldiag.sources.updates.data_sets import discount_of
 from rldiag.sources.updates.games import GameReader
 from rldiag.sources.updates.step_log import StepLog
-from rldiag.sources.updates.target_networks import TargetNetworkReader
 
 # A pool is read early, so that the schedule learns what kind of learner this is, and after that in large pieces.
 FIRST_ROWS, FIRST_BATCHES = 256, 32
@@ -46,7 +45,7 @@ class Pool:
     """The batches of one term that wait to be read, and what the earlier ones showed."""
 
     batches: list[LossTerm] = field(default_factory=list)
-    nodes: dict[Hashable, Node] = field(default_factory=dict)  # behind the latest batch's intermediates
+    nodes: dict[Hashable, Any] = field(default_factory=dict)  # of the source's graph, behind the latest intermediates
     rows: int = 0  # in `batches`
     rows_at_failure: int = 0  # when they were last found to follow no formula
     formula: TargetFormula | None = None  # the estimator that they follow, or that is nearest to what they do
@@ -94,11 +93,14 @@ class SampleReader:
     """Reads batches of sampled transitions, many at once: a batch may be one row, and a time limit one in thousands."""
 
     def __init__(
-        self, feed: Feed, log: StepLog, weights: TargetNetworkReader, games: GameReader, gives_targets: bool
+        self, feed: Feed, log: StepLog, note_bootstrap: Callable[[Any], None], games: GameReader, gives_targets: bool
     ) -> None:
-        """Unless it `gives_targets` to the checks, they only show the learner's settings and networks."""
-        self._feed, self._log, self._weights, self._gives_targets = feed, log, weights, gives_targets
-        self._games = games
+        """Unless it `gives_targets` to the checks, they only show the learner's settings and networks.
+
+        `note_bootstrap` is given the node of each intermediate that turns out to be a bootstrap.
+        """
+        self._feed, self._log, self._gives_targets = feed, log, gives_targets
+        self._note_bootstrap, self._games = note_bootstrap, games
         self.pools: dict[TermId, Pool] = {}
         # Where there are several agents, it picks the steps that some batches are to be read against.
         self.steps_for: Callable[[list[LossTerm], TargetFormula | None, StepRows], StepRows] = lambda *given: given[2]
@@ -110,7 +112,7 @@ class SampleReader:
         self._has_strangers = False  # some batch had a row that no watched step gave
         self._batches = self._pieces = 0  # handed on so far
 
-    def add(self, batch: LossTerm, nodes: dict[Hashable, Node]) -> None:
+    def add(self, batch: LossTerm, nodes: dict[Hashable, Any]) -> None:
         # A learner that takes one row at a time may have one line for an episode's last step, and one for the rest.
         site = self._sites_of_rows.setdefault(batch.network, batch.site) if len(batch.keys) == 1 else batch.site
         pool = self.pools.setdefault(site, Pool())
@@ -126,20 +128,17 @@ class SampleReader:
             for site, pool in self.pools.items()
         ]
 
-    def read(self, widest: int, only_due: bool) -> list[PoolReading]:
-        """Read the pools that are due, or all. Returns what those of critics showed.
-
-        `widest` is the most numbers that a network's last layer gives for a row.
-        """
+    def read(self, only_due: bool) -> list[PoolReading]:
+        """Read the pools that are due, or all. Returns what those of critics showed."""
         pools = [pool for pool in self.pools.values() if pool.batches and (pool.is_due or not only_due)]
         if not pools or (steps := self._log.since(-1)) is None:
             for pool in pools:
-                self._read_unmatched(pool, widest)
+                self._read_unmatched(pool)
                 pool.empty()
             return []
         readings = []
         for pool in pools:
-            reading = self._read_pool(pool, self.steps_for(pool.batches, pool.formula, steps), widest)
+            reading = self._read_pool(pool, self.steps_for(pool.batches, pool.formula, steps))
             if reading is not None:
                 readings.append(reading)
                 # One that is no estimator counts even where samples don't describe the learner.
@@ -167,12 +166,12 @@ class SampleReader:
         if formula.pinned or formula.bootstrap == NO_BOOTSTRAP:
             self._feed.add(Settings(settings))
 
-    def _read_pool(self, pool: Pool, steps: StepRows, widest: int) -> PoolReading | None:
+    def _read_pool(self, pool: Pool, steps: StepRows) -> PoolReading | None:
         """Trace its rows to env steps, fit a formula to their targets, and hand on what that shows."""
         rows = SampledRows(pool.batches, steps, self._log.observations, self._log.is_complete, self._has_strangers)
         self._has_strangers = rows.has_strangers
         if not len(rows):
-            self._read_unmatched(pool, widest)
+            self._read_unmatched(pool)
             return None
         # An agent that has died may be given zeros for its observation.
         if self._gives_targets and rows.has_raw_observations and not self._log.seats:
@@ -188,7 +187,7 @@ class SampleReader:
         find_hidden_limits(rows, formula)
         pool.formula, pool.is_auxiliary, pool.is_misformed = formula, False, pool.is_misformed or slip is not None
         if (node := pool.nodes.get(formula.bootstrap)) is not None:
-            self._weights.bootstrap_from(_last_layers(node, widest))
+            self._note_bootstrap(node)
         if formula.bootstrap != NO_BOOTSTRAP:
             for batch in pool.batches:
                 self._feed.add(TargetGradient(self._log.steps, "target", batch.moves_weights, batch.location))
@@ -208,13 +207,13 @@ class SampleReader:
                 self._feed.remark(UNPROJECTED)
         return PoolReading(formula, formulas)
 
-    def _read_unmatched(self, pool: Pool, widest: int) -> None:
+    def _read_unmatched(self, pool: Pool) -> None:
         """Hand on what the operations show of targets whose rows are no recorded steps."""
         if pool.formula is not None or (gamma := discount_of(pool.batches)) is None:
             return
         pool.is_of_a_data_set = True
         if values := [node for name, node in pool.nodes.items() if _is_a_value(pool.batches[-1], name)]:
-            self._weights.bootstrap_from(_last_layers(values[-1], widest))
+            self._note_bootstrap(values[-1])
         for batch in pool.batches:
             self._feed.add(TargetGradient(self._log.steps, "target", batch.moves_weights, batch.location))
         if not self._log.steps:
@@ -355,9 +354,3 @@ def _is_a_value(batch: LossTerm, name: Hashable) -> bool:
     """Whether this intermediate is a network's value on its way into the targets, and not the one that is fitted."""
     found = batch.intermediates.get(name)
     return found is not None and found.is_in_value_units and not np.array_equal(found.values, batch.predictions)
-
-
-def _last_layers(bootstrap: Node, widest: int) -> dict[NetworkLayer, str | None]:
-    """The last layer of the bootstrap's critic, and of an actor that gives it its action, each with its line."""
-    layers = layers_behind([bootstrap], bootstrap.clock)
-    return {layer: layer.site.location() for layer in layers if layer is bootstrap.layer or layer.width <= widest}

@@ -1,7 +1,9 @@
 """Read each update's loss terms, as a rollout's or as sampled transitions, and say which of them were explained."""
 
-from collections.abc import Hashable
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Iterable
 from types import FrameType
+from typing import Any
 
 import numpy as np
 
@@ -10,24 +12,17 @@ from rldiag.evidence.feed import Feed
 from rldiag.evidence.health import Discounting
 from rldiag.evidence.updates import TargetGradient
 from rldiag.infer.agent_rollouts import UpdatePart
-from rldiag.infer.critics import NetworkOutput
 from rldiag.infer.history import StepRows
 from rldiag.infer.layouts import MIN_ROWS
 from rldiag.infer.loss_terms import LossTerm, TermId
 from rldiag.infer.turns import ONE_PLAYER
 from rldiag.infer.variables import Variables
-from rldiag.sources.agents.reader import AgentReader
-from rldiag.sources.torch.modules import unseen
-from rldiag.sources.torch.nodes import Node
-from rldiag.sources.torch.tape import Tape
 from rldiag.sources.updates import frames
 from rldiag.sources.updates.games import GameReader
 from rldiag.sources.updates.rollouts import RolloutReader, count_steps
 from rldiag.sources.updates.samples import SampleReader, observations_of
 from rldiag.sources.updates.schedule import Kind
 from rldiag.sources.updates.step_log import StepLog
-from rldiag.sources.updates.target_networks import TargetNetworkReader
-from rldiag.sources.updates.values import CriticReader
 
 # A line that makes more terms of one loss than this is a loop over rows, and not a function that a few terms share.
 MAX_TURNS = 4
@@ -35,30 +30,21 @@ MAX_TURNS = 4
 MAX_EARLIER_SHARE = 0.4
 # A replay learner's first batch or two may be its whole memory. After this many rollouts, it is no replay learner.
 SURE_ROLLOUTS = 3
-# The plain numbers in an update's last operations may be its gamma and lambda. A smaller one is a learning rate.
-RECENT_NODES, MIN_FRACTION = 4096, 0.05
+MIN_FRACTION = 0.05  # of the plain numbers in an update, any of which may be its gamma; a smaller is a learning rate
 
 
-class TargetReader:
-    """Collects the loss terms of an update, and hands them to the reader of rollouts or to that of samples."""
+class TargetReader(ABC):
+    """Collects the loss terms of an update, and hands them to the reader of rollouts or to that of samples.
 
-    def __init__(
-        self,
-        feed: Feed,
-        log: StepLog,
-        tape: Tape,
-        weights: TargetNetworkReader,
-        gives_targets: bool,
-        outside: FrameType | None,
-    ) -> None:
+    A subclass supplies what only its framework's graph can tell.
+    """
+
+    def __init__(self, feed: Feed, log: StepLog, gives_targets: bool, outside: FrameType | None) -> None:
         """Unless it `gives_targets` to the checks, they only show the learner's settings and networks."""
-        self._feed, self._log, self._tape, self._outside = feed, log, tape, outside
-        self._gives_targets = gives_targets
-        self.values, self.agents = CriticReader(tape), AgentReader(feed, log, tape)
+        self._feed, self._log, self._gives_targets, self._outside = feed, log, gives_targets, outside
         self.games = GameReader(feed, log)
         self.rollouts = RolloutReader(feed, self.games)
-        self.samples = SampleReader(feed, log, weights, self.games, gives_targets=gives_targets)
-        self.samples.steps_for = self.agents.sampled_steps
+        self.samples = SampleReader(feed, log, self._note_bootstrap, self.games, gives_targets=gives_targets)
         self.is_replay = False  # its batches hold steps from before the last update
         self.is_crossed = False  # a loss had no rows to read, as it paired each with every other
         self.has_traced_loss = self.has_objective = False  # as in `Coverage`
@@ -69,9 +55,37 @@ class TargetReader:
         self._updates: list[RolloutCoverage] = []  # of this window
         # Of the update under way:
         self._since = 0  # the clock at the update before it
-        self._terms: list[tuple[LossTerm, dict[Hashable, Node]]] = []
+        self._terms: list[tuple[LossTerm, dict[Hashable, Any]]] = []
         self._variables = Variables()
-        self._final_values: list[NetworkOutput] = []
+
+    @property
+    @abstractmethod
+    def _has_critic(self) -> bool:
+        """Whether some network is known to give values."""
+
+    @abstractmethod
+    def _value_final_observations(self, steps: StepRows) -> None:
+        """Work out what the critics would say of the observations that these steps ended episodes on."""
+
+    @abstractmethod
+    def _parts_of(self, terms: list[LossTerm], steps: StepRows) -> Iterable[UpdatePart]:
+        """The update with its critics' values: whole, or in a part for each group of agents."""
+
+    @abstractmethod
+    def _plain_numbers(self) -> Iterable[float]:
+        """The constants in the update's operations."""
+
+    @abstractmethod
+    def _note_critic(self, head: Hashable) -> None:
+        """Note that advantages were made of this head's outputs."""
+
+    @abstractmethod
+    def _note_bootstrap(self, node: Any) -> None:
+        """Note that targets bootstrap from this node."""
+
+    def _search_variables(self, largest: int) -> Variables:
+        """Copy the program's arrays of at most so many numbers."""
+        return frames.search(self._outside, largest)
 
     @property
     def kind(self) -> Kind | None:
@@ -91,7 +105,7 @@ class TargetReader:
         pool = self.samples.pools.get(site)
         return site in self.rollouts.explained or (pool is not None and (pool.is_explained or pool.is_of_a_data_set))
 
-    def add(self, term: LossTerm, nodes: dict[Hashable, Node]) -> None:
+    def add(self, term: LossTerm, nodes: dict[Hashable, Any]) -> None:
         """Keep a term until its update ends. `nodes` are those of its intermediates that a network computed."""
         if self._gives_targets and not self._has_overwritten_rows:
             observations = observations_of(term, self._log)
@@ -110,16 +124,10 @@ class TargetReader:
         steps = self._log.since(self._since)
         if steps is None or len(steps) < MIN_ROWS:
             return
-        # A critic that takes observations in a form of the program's own can't be replayed on raw ones.
-        if not self._log.observations.has_forms:
-            for history in self._log.histories:
-                if history.finals and history.last_acted_on is not None and history.columns[0] in steps.column:
-                    with unseen():
-                        self._final_values += self.values.replay_on([history.last_acted_on, *history.finals])
+        self._value_final_observations(steps)
         if self.rollouts.wants_variables:
-            with unseen():
-                self._variables = frames.search(self._outside, largest=2 * len(steps))
-                self.rollouts.note_lines(self._variables)
+            self._variables = self._search_variables(largest=2 * len(steps))
+            self.rollouts.note_lines(self._variables)
 
     def after_untraced_update(self) -> None:
         self._since, self._terms = self._log.clock, []
@@ -133,11 +141,11 @@ class TargetReader:
             if len(steps) >= MIN_ROWS and not self.is_replay:
                 explained = self._read_as_rollout([term for term, _ in terms], steps)
                 terms = [(term, nodes) for term, nodes in terms if term.site not in explained]
-        if self._gives_targets and not self.values.layers:
+        if self._gives_targets and not self._has_critic:
             self.rollouts.keep_unread([term for term, _ in terms if term.role == "advantage"])
         self._pool_as_samples(terms)
         self._read_samples(only_due=True)
-        self._since, self._variables, self._final_values = self._log.clock, Variables(), []
+        self._since, self._variables = self._log.clock, Variables()
         for history in self._log.histories:
             history.finals.clear()
         return 0 if steps is None else len(steps)
@@ -178,11 +186,8 @@ class TargetReader:
 
     def _read_as_rollout(self, terms: list[LossTerm], steps: StepRows) -> set[TermId]:
         """Look for a rollout's advantages among the terms. Returns those that follow from what was found."""
-        scalars = (float(number) for node in self._tape.nodes[-RECENT_NODES:] for number in node.scalars)
-        self._variables.fractions |= dict.fromkeys(number for number in scalars if MIN_FRACTION <= number <= 1)
-        whole = UpdatePart(terms, steps, self.values.outputs(self._tape.nodes), self._final_values)
-        parts = self.agents.parts_of(whole, self.values.outputs, self._variables)
-        return {site for part in parts for site in self._read_part(part)}
+        self._variables.fractions |= dict.fromkeys(one for one in self._plain_numbers() if MIN_FRACTION <= one <= 1)
+        return {site for part in self._parts_of(terms, steps) for site in self._read_part(part)}
 
     def _read_part(self, part: UpdatePart) -> set[TermId]:
         """Read a whole update; or, where there are several agents, the batches of some of them."""
@@ -190,7 +195,7 @@ class TargetReader:
         update = self.rollouts.read(steps, self._log.histories, terms, part.values, part.final_values, self._variables)
         for found in update.rollouts:
             if found.candidate.depends_on_critic:
-                self.values.used(found.candidate.critic.head)
+                self._note_critic(found.candidate.critic.head)
         if self.rollouts.has_own_rewards or self.rollouts.view != ONE_PLAYER:
             self.discounting = None
         elif update.rollouts and (recursion := update.rollouts[0].candidate.recursion).pinned:
@@ -218,7 +223,7 @@ class TargetReader:
         rows = np.unique(np.concatenate([term.numbers for term in terms if term.site == terms[0].site]))
         return not self._log.is_complete and len(rows) > len(steps)
 
-    def _pool_as_samples(self, terms: list[tuple[LossTerm, dict[Hashable, Node]]]) -> None:
+    def _pool_as_samples(self, terms: list[tuple[LossTerm, dict[Hashable, Any]]]) -> None:
         # One function may serve a few terms of a loss, such as a one-step and an n-step one. Each needs its own pool.
         turns_are_terms = all(term.turn < MAX_TURNS and len(term.keys) > 1 for term, _ in terms)
         for term, nodes in terms:
@@ -229,7 +234,7 @@ class TargetReader:
                 self.samples.add(term, nodes)
 
     def _read_samples(self, only_due: bool) -> None:
-        readings = self.samples.read(self._tape.widest_output, only_due)
+        readings = self.samples.read(only_due)
         # A learner from rollouts may have a few updates too short to be read as one. Those don't describe it.
         if self.kind != "rollouts":
             for reading in readings:

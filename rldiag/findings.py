@@ -31,6 +31,7 @@ class Fault:
     notebook: str
     within: str = "at"  # "at 3 of 4 episode ends", "in 1 of 2 files"
     spoils: tuple[str, ...] = ()  # the codes that would be its mere effects, and can't be judged beside it
+    fix_in_jax: str = ""  # where `fix` names torch's functions
 
     def __post_init__(self) -> None:
         AS_FIRST_DECLARED.setdefault(self.code, self)

@@ -184,7 +184,7 @@ class Engine(Feed):
         """A copy of the ledger with the checks on all of a kind run too. What comes next can still change those."""
         self.catch_up()
         ledger = deepcopy(self._ledger)
-        ledger.absences = self._absences | ledger.absences
+        ledger.absences, ledger.is_jax = self._absences | ledger.absences, self.is_jax
         for check, pieces in self._held.items():
             self._run(check, pieces, ledger)
         ledger.set_effects_aside()

@@ -50,6 +50,7 @@ class Ledger:
     needless: set[Stage] = field(default_factory=set)  # the learner has no such stage, so an OK doesn't wait for it
     absences: dict[type, tuple[bool, str]] = field(default_factory=dict)  # as from `Feed.expect`, which they override
     players: int = 1  # as `Feed.players`
+    is_jax: bool = False  # as `Feed.is_jax`
     game: Game = field(default_factory=Game)  # what the env's steps show of two players
     next_choices: set[Choice | None] = field(default_factory=set)  # which of the next actions' values targets take
     is_midway: bool = False  # the run goes on, so what hasn't happened yet still may
@@ -188,7 +189,8 @@ class Ledger:
         message = f"{sighting.summary} {fault.within} {sighting.count:,} of {counted(chances, fault.unit)}"
         if sighting.alternatives:
             message += f"; this data can't tell that from {' or '.join(sighting.alternatives)}"
-        details = {**({"line": sighting.location} if sighting.location else {}), **sighting.details, "fix": fault.fix}
+        details = {**({"line": sighting.location} if sighting.location else {}), **sighting.details}
+        details["fix"] = (self.is_jax and fault.fix_in_jax) or fault.fix
         if fault.unless and fault.severity != "note":
             details["unless"] = fault.unless
         details["more"] = f"finding.evidence (DataFrame), notebooks/{fault.notebook}.ipynb"

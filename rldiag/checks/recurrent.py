@@ -7,7 +7,8 @@ import pandas as pd
 
 from rldiag.checks.catalog import check
 from rldiag.checks.ledger import EVIDENCE_ROWS, Ledger, Sighting
-from rldiag.evidence.decisions import Decision, StatefulCall, TrainingCall, TrainingDecision
+from rldiag.evidence.arrays import brief_pair
+from rldiag.evidence.decisions import Decision, RecomputedOutputs, StatefulCall, TrainingCall, TrainingDecision
 from rldiag.findings import Fault, counted
 
 BATCH_MISMATCH = Fault(
@@ -36,6 +37,17 @@ STATE_NOT_RESET = Fault(
     fix="pass episode_start=dones to predict, or set state=None when you reset the env",
     unless="the policy was trained to carry its memory across episodes",
     notebook="03_lstm_eval_shape",
+)
+STATE_MISMATCH = Fault(
+    "recurrent-state-mismatch",
+    "error",
+    "rows",
+    harm="The network is trained on other memories than those that it acts with, so what it learns isn't what it uses.",
+    fix="run the loss from the state that the rollout began with, and clear it with the flags that acting used: "
+    "those of the step before, and not each step's own",
+    unless="the network has dropout, or you begin each sequence from an empty state on purpose",
+    notebook="18_jax",
+    spoils=("train-mode-mismatch", "action-mismatch"),
 )
 NO_CHANCE = {
     STATE_DROPPED: "no episode under the recurrent policy reached a second step",
@@ -88,6 +100,27 @@ def examine_decisions(decisions: Sequence[Decision], ledger: Ledger) -> None:
     if kept := [decision for decision in decisions if decision.not_reset]:
         summary = "the last episode's recurrent state is carried into the next"
         ledger.found(_worded(STATE_NOT_RESET, is_own), _sighting(summary, kept, "began a new episode"))
+
+
+@check("update", RecomputedOutputs, [STATE_MISMATCH])
+def examine_recomputed(outputs: RecomputedOutputs, ledger: Ledger) -> None:
+    """Report a recurrent network whose outputs in the loss aren't those that it acted on."""
+    ledger.examined(STATE_MISMATCH, len(outputs.rows))
+    columns = {"row": outputs.rows, "env": outputs.envs, "acted": outputs.acted, "in_loss": outputs.in_loss}
+    wrong = pd.DataFrame(columns)[outputs.differs].sort_values(["row", "env"], ignore_index=True)
+    if wrong.empty:
+        return
+    first = next(wrong.itertuples())
+    acted, in_loss = brief_pair(first.acted, first.in_loss)
+    cause = "the loss begins from another state" if first.row == 0 else "the loss clears the state at other steps"
+    details = {
+        "first at": f"row {first.row} of the rollout, env {first.env}",
+        "acting": acted,
+        "in loss": in_loss,
+        "cause": cause,
+    }
+    summary = "with the same weights, a recurrent network gives other outputs in the loss than it acted on,"
+    ledger.found(STATE_MISMATCH, Sighting(summary, len(wrong), details, wrong[:EVIDENCE_ROWS]))
 
 
 def given(decision: Decision) -> str:

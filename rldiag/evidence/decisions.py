@@ -57,3 +57,16 @@ class TrainingDecision(Decision):
 
 class TrainingCall(StatefulCall):
     """One that was made to collect a step to learn from."""
+
+
+@dataclass
+class RecomputedOutputs:
+    """B outputs of a recurrent network in a loss, beside those that it acted on with the same weights. Arrays are (B,)."""
+
+    step: int  # of training
+    rows: Array  # of the rollout
+    envs: Array
+    acted: Array
+    in_loss: Array
+    differs: Array  # by more than rounding
+    location: str | None  # of the recurrent layer

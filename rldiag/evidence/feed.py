@@ -22,6 +22,7 @@ class Feed(ABC):
         self.disclaimed: dict[Stage, str] = {}  # not to be called examined, whatever passed in them, and why
         self.out_of_scope = ""  # why a stage has no check at all
         self.clock = "env step"  # what its time is counted in
+        self.is_jax = False  # so a fix is worded for JAX
         self.players = 1  # 2 if two players take turns, and what one wins the other loses
         self.seen: Counter[str] = Counter()
         self.remarks: list[str] = []

@@ -143,10 +143,9 @@ class Hooks:
     def _place(self, cls: type, name: str, around: Around, when: When) -> None:
         with _placing:
             inner = vars(cls).get(name)
-            if (
-                isinstance(inner, FunctionType | classmethod | staticmethod | _Hook)
-                and (cls, name, around) not in self._placed
-            ):
+            is_jitted = type(inner).__name__ == "PjitFunction"  # JAX's, which binds as a function does
+            is_method = is_jitted or isinstance(inner, FunctionType | classmethod | staticmethod | _Hook)
+            if is_method and (cls, name, around) not in self._placed:
                 setattr(cls, name, _Hook(self, inner, around, when))
                 self._placed.add((cls, name, around))
 

@@ -3,6 +3,7 @@
 import ast
 import inspect
 import linecache
+import os
 import re
 import sys
 import sysconfig
@@ -20,6 +21,7 @@ from rldiag.evidence.source_line import SourceLine
 LIBRARIES = {"rldiag", "stable_baselines3", "sb3_contrib", "gymnasium", "gym", "torch"}
 # The modules whose frames lie between the program's own and a hook.
 WATCHING = ("rldiag.instrument.", "rldiag.runtime.", "rldiag.sources.")
+_OWN_FOLDER = str(Path(__file__).parents[1]) + os.sep
 _DEFINES = re.compile(r"\s*(import|from|class|def|#)\b")
 
 
@@ -27,6 +29,10 @@ _DEFINES = re.compile(r"\s*(import|from|class|def|#)\b")
 def _is_users(file: str, module: str) -> bool:
     installed = file.startswith((sysconfig.get_path("stdlib"), "<frozen")) or re.search("(site|dist)-packages", file)
     return not installed and module.partition(".")[0] not in LIBRARIES
+
+
+def is_users_file(file: str) -> bool:
+    return _is_users(file, "") and not file.startswith(_OWN_FOLDER)
 
 
 def is_users_class(cls: type) -> bool:

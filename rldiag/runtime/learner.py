@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from math import isclose
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from rldiag.evidence.arrays import Array, size_in_bytes
@@ -18,13 +19,15 @@ from rldiag.sources.health.keeper import HealthKeeper
 from rldiag.sources.health.recent import MAX_CALLS
 from rldiag.sources.scores.keeper import EnvUse, Scorekeeper
 from rldiag.sources.scores.tracing import TraceWriter
-from rldiag.sources.updates.expectations import OF_UPDATES
+from rldiag.sources.updates.expectations import OF_UPDATES, expect_jax
 from rldiag.sources.updates.schedule import Schedule
 from rldiag.sources.updates.step_log import StepLog
 
 if TYPE_CHECKING:
     from rldiag.runtime.waiting_steps import WaitingSteps
+    from rldiag.sources.jax.reader import JaxReader
     from rldiag.sources.updates.reader import SharedTorch, UpdateReader
+    from rldiag.sources.updates.windows import WindowedReader
 
 BLOCK_STEPS, BLOCK_SHARE = 256, 1 / 32  # the most calls of step in a block, and its share of the budget
 
@@ -33,8 +36,8 @@ class Learner:
     """One SB3 model or hand-written loop, and the feed that takes its evidence.
 
     Every step is added to its episode's return. It then waits with others, in a block, to be searched for NaNs and
-    digested into `trace`, which `rldiag.compare` reads. Torch is traced only in the windows that `schedule` places. In
-    and just before one, steps are also recorded in `log`, and `updates` finds there the steps behind a loss.
+    digested into `trace`, which `rldiag.compare` reads. Updates are traced only in the windows that `schedule` places.
+    In and just before one, steps are also recorded in `log`, and `reader` finds there the steps behind a loss.
     `rldiag.infer` has the map of that part.
     """
 
@@ -47,6 +50,8 @@ class Learner:
         if is_the_users_run:
             feed.add(self.health.log)
         self.updates: UpdateReader | None = None  # once the program has imported torch
+        self.jax: JaxReader | None = None  # and JAX
+        self.reader: WindowedReader | None = None  # whichever of the two read the last update
         self.is_updating = False  # a backward pass or an optimiser step has come since the last env step
         self._role = Role.OTHER  # of the step in progress
         self._records = False  # it goes into the log
@@ -62,7 +67,7 @@ class Learner:
         self.schedule = Schedule(brief=self.framework.depth < Depth.TARGETS)
 
     def attach(self, torch: "SharedTorch") -> None:
-        """Begin to follow its updates."""
+        """Begin to follow the updates that it may make in torch."""
         from rldiag.sources.updates.reader import UpdateReader
 
         self.updates = UpdateReader(
@@ -70,16 +75,25 @@ class Learner:
         )
         self.updates.targets.is_replay = self.framework.samples
         self.updates.objectives.stored_rollout = self.framework.stored_rollout
+        self.reader = self.reader or self.updates
+
+    def attach_to_jax(self, outside: FrameType | None) -> None:
+        """Begin to follow the updates that it may make in JAX."""
+        from rldiag.sources.jax.reader import JaxReader
+
+        self.jax = JaxReader(self.feed, self.log, self.schedule, self.framework.depth, outside)
+        self.jax.targets.is_replay = self.framework.samples
+        self.jax.objectives.stored_rollout = self.framework.stored_rollout
 
     @property
     def has_updated(self) -> bool:
-        if self.is_updating or (self.updates is not None and self.updates.count > 0):
+        if self.is_updating or (self.reader is not None and self.reader.count > 0):
             return True
         return self.framework.tables is not None and self.framework.tables.has_table
 
     @property
     def _count_of_updates(self) -> int:
-        return 0 if self.updates is None else self.updates.count
+        return 0 if self.reader is None else self.reader.count
 
     # Env steps
 
@@ -93,8 +107,13 @@ class Learner:
             if self.schedule.calls >= self.schedule.wake_at:
                 self.schedule.wake()
                 self._follow_schedule(watched, env)
-        elif role is Role.EVALUATION and self.updates is not None:
-            self.updates.step_aside()
+        elif role is Role.EVALUATION:
+            if self.updates is not None:
+                self.updates.step_aside()
+            if self.jax is not None:
+                self.jax.step_aside()
+        if self.jax is not None and role is not Role.TRAINING and self.reader is self.jax:
+            self.jax.await_update()  # It ends any evaluation.
         if watched.simulator is not None or self._waiting is not None:
             self._choose_whether_to_wait(watched, role)
         return role
@@ -117,10 +136,16 @@ class Learner:
     def _follow_schedule(self, watched: WatchedEnv, env: Any) -> None:
         """Start or stop recording and tracing."""
         self._records = self.schedule.records and self.framework.records_steps()
+        self.set_tracing(self.schedule.is_open and self.framework.traces_acting())
+        if self.updates is not None and self.schedule.is_open and watched is not self._last_env:
+            self.updates.declare_outputs(widest_output(env, watched.is_vector))
+
+    def set_tracing(self, wanted: bool) -> None:
+        """Trace the framework that it learns in; or, until that is known, each one that the program has imported."""
         if self.updates is not None:
-            self.updates.set_tracing(self.schedule.is_open and self.framework.traces_acting())
-            if self.schedule.is_open and watched is not self._last_env:
-                self.updates.declare_outputs(widest_output(env, watched.is_vector))
+            self.updates.set_tracing(wanted and self.reader is self.updates)
+        if self.jax is not None:
+            self.jax.set_tracing(wanted and (self.reader is self.jax or not self._count_of_updates))
 
     def wants_endings(self, watched: WatchedEnv) -> bool:
         """Whether anything would read the final observations and returns of the step to come."""
@@ -154,16 +179,18 @@ class Learner:
             self._record(watched, step)
         else:
             self.log.has_gaps = True
-        if step.flags and self.updates is not None and not self.schedule.is_open:
-            self.updates.after_ending_between_windows(step, self.framework.traces_acting)
+        if step.flags and self.reader is not None and not self.schedule.is_open:
+            self.reader.after_ending_between_windows(step, self.framework.traces_acting)
         if len(self._block) >= self._block_size:
             self.read_block()
 
     def _record(self, watched: WatchedEnv, step: Step) -> None:
         """Log a step. `TargetReader.after_update` reads it back, once the update that follows is over."""
         history = self.log.add(watched, step)
-        if self.updates is not None:
+        if self.updates is not None and self.reader is self.updates:
             self.updates.after_recorded_step(history, step)
+        if self.jax is not None and (self.reader is self.jax or not self._count_of_updates):
+            self.jax.after_recorded_step(history, step)
 
     def _read_weights(self) -> None:
         self._weights_moved = False
@@ -210,6 +237,8 @@ class Learner:
             self.log.was_reset(watched, mask)
         if self.updates is not None:
             self.updates.after_reset(watched)
+        if self.jax is not None and self._records:
+            self.jax.after_reset(watched.shown)
 
     def logged(self, tag: str, value: float, step: int) -> None:
         """Note a scalar that the program wrote to a log."""
@@ -222,8 +251,20 @@ class Learner:
         """Return who is to read a backward pass, or this optimiser's step; None if it isn't this learner's."""
         if self.updates is None or not self.framework.before_update(optimiser):
             return None
-        self.is_updating = True
+        self.is_updating, self.reader = True, self.updates
         return self.updates
+
+    def updating_in_jax(self) -> bool:
+        """Note that JAX takes a gradient. Returns whether that is this learner's."""
+        if self.jax is None or not self.framework.before_update(None):
+            return False
+        if self.reader is not self.jax:
+            self.reader, self.schedule.sees_every_update, self.feed.idle = self.jax, False, False
+            expect_jax(self.feed)
+            if self.updates is not None:
+                self.updates.step_aside()
+        self.is_updating = True
+        return True
 
     def weights_changed(self) -> None:
         """Have the trace read the weights at the next step, though no update has come."""
@@ -231,15 +272,15 @@ class Learner:
 
     def end_update(self) -> None:
         """Read the update that is over. A fault in rldiag ends the tracing for good."""
-        assert self.updates is not None
-        self.is_updating, has_stepped_optimiser = False, bool(self.updates.update.optimisers)
+        assert self.reader is not None
+        self.is_updating, has_stepped_optimiser = False, bool(self.reader.update.optimisers)
         self._weights_moved |= has_stepped_optimiser
         is_in_window = self.schedule.is_open
         try:
-            ends_window = self.updates.end_update()
+            ends_window = self.reader.end_update()
         except Exception as error:
             self.schedule.stop()
-            self.updates.step_aside()
+            self.reader.step_aside()
             self.update_crashed(error)
             ends_window = False
         self.framework.after_update(has_stepped_optimiser, ends_window)
@@ -247,13 +288,13 @@ class Learner:
         if ends_window:
             self.feed.has_news()
             self._plan_for_a_time_limit()
-        if is_in_window:
+        if is_in_window and self.updates is not None and self.reader is self.updates:
             self._hand_on_measurements(self.updates)
 
     def _plan_for_a_time_limit(self) -> None:
         """Place a window where a simulator's next time limit is due, since none will be seen coming until then."""
         watched = self._last_env
-        if watched is None or watched.simulator is None or self.updates is None or self.updates.targets.saw_time_limit:
+        if watched is None or watched.simulator is None or self.reader is None or self.reader.targets.saw_time_limit:
             return
         if calls := watched.simulator.calls_to_time_limit(watched.steps):
             self.schedule.time_limit_is_due(calls)
@@ -289,15 +330,15 @@ class Learner:
             self.end_update()
         self.read_block()
         self.schedule.wake_at = 0
-        if self.updates is not None:
-            self.updates.step_aside()
+        for reader in filter(None, (self.updates, self.jax)):
+            reader.step_aside()
 
     def close(self, finished: bool) -> None:
         """Hand on all that is left. `finished` says that the program ended by itself."""
         try:
             self.step_aside()
-            if self.updates is not None:
-                self.updates.close(finished, self.framework.interval_to_come)
+            for reader in filter(None, (self.updates, self.jax)):
+                reader.close(finished, self.framework.interval_to_come)
         except Exception as error:
             self.update_crashed(error)
         with self.feed.guarded("following the run's episodes", *OF_SCORES):

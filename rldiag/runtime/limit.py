@@ -19,6 +19,13 @@ class LossLimit:
     def after_update_without_env(self) -> None:
         self._count(self.updates + 1)
 
+    def before_updates(self, updates: int | None) -> None:
+        """Note a call that makes so many updates, or an unknown number, and that can't be stopped in between."""
+        if self._max_updates is not None and (updates is None or self.updates + updates > self._max_updates):
+            self.updates = self._max_updates
+            raise Enough
+        self.updates += updates or 0
+
     def before_loss(self, env_calls: int) -> None:
         """Note a loss of a program that has made so many calls on its envs."""
         self._losses, self._stretch = self._losses + 1 if env_calls == self._stretch else 0, env_calls

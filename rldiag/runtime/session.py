@@ -1,4 +1,4 @@
-"""Hook one thread's envs, torch and SB3, and pass each event to the learner that it belongs to."""
+"""Hook one thread's envs, torch, JAX and SB3, and pass each event to the learner that it belongs to."""
 
 import linecache
 import sys
@@ -10,6 +10,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from rldiag.evidence.arrays import Array
+from rldiag.evidence.coverage import CALL_TO_ADD
 from rldiag.evidence.env import OF_STEPS
 from rldiag.evidence.episodes import Cast, Episode, FinalObservation
 from rldiag.evidence.feed import Feed
@@ -30,9 +31,11 @@ from rldiag.sources.envs.recorder import EnvRecorder
 from rldiag.sources.envs.sub_envs import MAX_FOLLOWED
 from rldiag.sources.envs.watched import WatchedEnv
 from rldiag.sources.framework import Framework, Role
+from rldiag.sources.jax.versions import has_hookable_jax, other_jax_in_words
 from rldiag.sources.scores.writers import Writers
 
 if TYPE_CHECKING:
+    from rldiag.runtime.jitted import JittedCalls
     from rldiag.sources.language.reader import LanguageReader
     from rldiag.sources.sb3.adapter import Adapter
     from rldiag.sources.updates.reader import SharedTorch, UpdateReader
@@ -63,11 +66,12 @@ class Session:
         self._eval_env, self._is_the_users_run = eval_env, is_the_users_run
         self.models: Adapter | None = None  # once the program has imported SB3
         self._torch: SharedTorch | None = None  # and torch
+        self._jax: JittedCalls | None = None  # and JAX
         self._loop: OwnLoop | None = None
         self._own_classes: OwnClasses | None = None
         self._without_env: Learner | None = None  # takes the updates that come before any env step
         self._language: LanguageReader | None = None  # takes them all, if it finds a language model
-        self._has_env = False
+        self.has_env = False
         self._running: Learner | None = None  # the model that is learning, or else the loop
         self._stepping: Sequence[Learner] = ()  # those that are told of the env step in progress
         self._reader: UpdateReader | None = None  # of the backward pass or optimiser step in progress
@@ -81,7 +85,7 @@ class Session:
         self.recorder = EnvRecorder(self)
         self._undo.callback(self._safely, self.recorder.close)
         if self._model is None:
-            self._loop = OwnLoop(self._new_learner, self.recorder, self._has_models)
+            self._loop = OwnLoop(self.new_learner, self.recorder, self._has_models)
             self._running = self._loop.learner
             agents = AgentRecorder(self.recorder, self._has_models)
             self._undo.callback(self._safely, agents.close)
@@ -91,6 +95,7 @@ class Session:
         self._undo.callback(Writers(partial(self._safely, self._logged), self._thread).close)
         self._undo.callback(when_imported("torch", partial(self._safely, self._attach_to_torch)))
         self._undo.callback(when_imported("stable_baselines3", partial(self._safely, self._attach_to_sb3)))
+        self._undo.callback(when_imported("jax", partial(self._safely, self._attach_to_jax, "jax" in sys.modules)))
         if self._eval_env is not None:
             self._safely(self.recorder.set_aside_for_evaluation, self._eval_env)
         return self
@@ -100,6 +105,8 @@ class Session:
         with self._undo:
             if self.models is not None:
                 self._safely(self.models.close, finished)
+            if self._jax is not None:
+                self._safely(self._jax.close, finished, self._loop and self._loop.learner.feed)
             if self._loop is not None:
                 if self._torch is not None and finished:
                     self._safely(self._torch.checkpoints.hand_on, self._loop.learner.feed)
@@ -109,7 +116,7 @@ class Session:
                 self._safely(self._language.close, finished)
         if isinstance(error, KeyboardInterrupt) and self._torch is not None:
             self._torch.tracer.restore_gradient_mode()
-        self._outside = self._torch = self._reader = self._language = None
+        self._outside = self._torch = self._jax = self._reader = self._language = None
 
     def _explain_no_update(self, loop_feed: Feed, finished: bool, was_stopped: bool) -> None:
         """If no learner both stepped an env and updated, say why; and let updates with no env stand for the program."""
@@ -129,13 +136,26 @@ class Session:
             loop_feed.withdraw()
             self._without_env.feed.idle = not self._is_guest
 
-    def _new_learner(self, framework: Callable[[Learner], Framework]) -> Learner:
+    def new_learner(self, framework: Callable[[Learner], Framework]) -> Learner:
         learner = Learner(self._new_feed(), framework, self._is_the_users_run)
         if self._alerts is not None:
             learner.feed.with_news = self._with_news
         if self._torch is not None:
             learner.attach(self._torch)
+        if self._jax is not None:
+            learner.attach_to_jax(self._outside)
         return learner
+
+    def _attach_to_jax(self, was_imported: bool) -> None:
+        if not has_hookable_jax():  # A torch program may import it too, so this is no crash.
+            if self._loop is not None:
+                self._loop.learner.feed.expect(other_jax_in_words() + CALL_TO_ADD, Rollout, Targets)
+            return
+        from rldiag.runtime.jitted import JittedCalls
+
+        self._jax = JittedCalls(self, self._thread, was_imported)
+        for learner in self._learners():
+            learner.attach_to_jax(self._outside)
 
     def _attach_to_torch(self) -> None:
         from rldiag.sources.scores.checkpoints import Checkpoints
@@ -162,7 +182,7 @@ class Session:
             return Tracer(self.recorder.in_env, self._thread, crashed, self)
 
         self._language = LanguageReader(self._new_language_feed, new_tracer, self._thread, torch, self.crashed)
-        if self._has_env:
+        if self.has_env:
             self._language.env_is_used()
 
     def _new_language_feed(self) -> Feed:
@@ -179,7 +199,7 @@ class Session:
             self._language.note_rewards(rewards)
 
     def _note_env(self) -> None:
-        self._has_env = True
+        self.has_env = True
         if self._language is not None:
             self._safely(self._language.env_is_used)
 
@@ -187,7 +207,7 @@ class Session:
         from rldiag.sources.sb3.adapter import Adapter
 
         assert self._torch is not None
-        self.models = Adapter(self._new_learner, self._switch_to, self.recorder, self._torch.tracer, self._model)
+        self.models = Adapter(self.new_learner, self._switch_to, self.recorder, self._torch.tracer, self._model)
 
     def _has_models(self) -> bool:
         return self.models is not None and self.models.latest is not None
@@ -202,13 +222,13 @@ class Session:
     def _loop_is_running(self) -> bool:
         return self._loop is not None and self._running is self._loop.learner
 
-    def _alert(self, alerts: Alerts) -> None:
+    def _alert(self, alerts: Alerts, learner: Learner | None = None) -> None:
         """Tell of new findings, and stop the program if one calls for that."""
         feeds = list(self._with_news)
         self._with_news.clear()
         running = None if self._language is None or self._language.learner is None else self._language.learner.feed
-        if self._running is not None:
-            running, self._running.feed.env_steps = self._running.feed, self._running.log.steps
+        if (learner := learner or self._running) is not None:
+            running, learner.feed.env_steps = learner.feed, learner.log.steps
         alerts.look_at(feeds, running)
         if alerts.is_stopping:
             raise Enough
@@ -235,7 +255,7 @@ class Session:
     # Events of envs
 
     def before_step(self, watched: WatchedEnv, env: Any) -> bool:
-        if not self._has_env:
+        if not self.has_env:
             self._note_env()
         if self._running is not None and (tables := self._running.framework.tables) and tables.new_updates:
             self.updates, self._has_new_update, tables.new_updates = self.updates + tables.new_updates, True, 0
@@ -269,7 +289,7 @@ class Session:
         watched.interior.of_episodes.clear()
 
     def before_reset(self, watched: WatchedEnv, env: Any) -> None:
-        if not self._has_env:
+        if not self.has_env:
             self._note_env()
         if self._running is not None:
             self._running.before_reset(watched, env)
@@ -289,6 +309,36 @@ class Session:
             self.models.logged(tag, value, step)
         if self._running is not None and self._loop_is_running:
             self._running.logged(tag, value, step)
+
+    # What `JittedCalls` asks, and tells
+
+    @property
+    def running(self) -> Learner | None:
+        return self._running
+
+    @property
+    def counts_updates(self) -> bool:
+        return self._max_updates is not None
+
+    @property
+    def has_updated_on_an_env(self) -> bool:
+        return self.updates > 0
+
+    def jax_has_updated(self, is_on_gymnasium: bool) -> None:
+        """Count an update. With no Gymnasium env to step next, this is also the time to stop the program."""
+        if not is_on_gymnasium:
+            self.loss_limit.after_update_without_env()
+        elif not self._has_new_update:
+            self.updates, self._has_new_update = self.updates + 1, True
+
+    def training_is_next(self, updates: int | None) -> None:
+        """Stop the program before a compiled call of so many updates, if those are more than it may make."""
+        if self._max_updates is not None:
+            self.loss_limit.before_updates(updates)
+
+    def tell_news(self, learner: Learner | None) -> None:
+        if self._alerts is not None:
+            self._alert(self._alerts, learner)
 
     # Events of torch
 
@@ -314,14 +364,14 @@ class Session:
             if optimiser is None:
                 return None
             refused = {} if self._own_classes is None else self._own_classes.refused
-            self._without_env = learner_without_env(self._new_learner, self._is_guest, refused)
+            self._without_env = learner_without_env(self.new_learner, self._is_guest, refused)
         learner = self._without_env
         if optimiser is None and learner.updates is not None and learner.updates.update.optimisers:
             learner.tick()
-            self._end_update_without_env()
+            self.end_update_without_env()
         return learner.updating(optimiser)
 
-    def _end_update_without_env(self) -> None:
+    def end_update_without_env(self) -> None:
         self.loss_limit.after_update_without_env()
         if self._alerts is not None:
             self._alert(self._alerts)
@@ -331,7 +381,7 @@ class Session:
         if (language := self._language) is not None and language.is_awake:
             if language.learner is not None and language.has_stepped:
                 self.updates += 1
-                self._end_update_without_env()
+                self.end_update_without_env()
             is_of_language = language.before_backward(loss)
         try:
             self._reader = self._reader_of(None)

@@ -35,6 +35,7 @@ class Framework:
     """The part of a `Learner` that differs between kinds of learner. This base is one that steps no env."""
 
     depth = Depth.LOSSES
+    declares_itself = False  # it is a library's model, which says when it learns
     samples = False  # it is known to learn from a replay memory
     reads_every_ending = False  # it needs each step in full, also between windows
     interval_to_come: int | None = None  # env steps between copies to its target network, if it hasn't taken so many

@@ -16,7 +16,7 @@ from rldiag.evidence.updates import ResetRows
 from rldiag.sources.scores.keeper import Scorekeeper
 from rldiag.sources.updates.expectations import OF_UPDATES, expect_env, expect_no_experiments, expect_other_worlds
 
-NO_UPDATE = "no torch optimiser was seen to step after an env did, outside compiled code"
+NO_UPDATE = "no torch optimiser was seen to step after an env did, outside compiled code, and JAX took no gradient"
 ONLY_SB3 = "rldiag checks this only in an SB3 model"
 OF_PREDICT = (ActionModes, MaskUse, Decision, StatefulCall)
 

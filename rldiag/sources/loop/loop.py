@@ -203,8 +203,8 @@ class Loop(Framework):
 
     def after_update(self, has_stepped_optimiser: bool, ends_window: bool) -> None:
         self._updates += 1
-        if self._learner.updates is not None:
-            self._learner.updates.targets.rollouts.updates = self._updates
+        if self._learner.reader is not None:
+            self._learner.reader.targets.rollouts.updates = self._updates
         if has_stepped_optimiser:
             self._envs.after_update()
             if self._interruptions.open is not None or self._interruptions.found is not None:
@@ -214,8 +214,8 @@ class Loop(Framework):
             self._recorder.expect_only_known_envs()
 
     def _hand_on_episodes(self) -> None:
-        updates = self._learner.updates
-        self._episodes.hand_on(None if updates is None else updates.targets)
+        reader = self._learner.reader
+        self._episodes.hand_on(None if reader is None else reader.targets)
 
     def leave_envs(self) -> None:
         """Hand on what was seen inside its envs, and stop looking, as another learner may take them over."""
@@ -236,7 +236,7 @@ class Loop(Framework):
         self.leave_envs()
         self._statistics.close()
         self._interruptions.drop()
-        targets = None if learner.updates is None else learner.updates.targets
+        targets = None if learner.reader is None else learner.reader.targets
         self._envs.decide({*targets.samples.columns, *targets.rollouts.columns} if targets else set())
         if not (learner.has_updated or (self._has_loaded_weights and not self._is_beside_models())):
             return

@@ -1,20 +1,54 @@
 """Set what the experiments found beside what the env did, or beside the buffer that the learner declares."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from rldiag.evidence.arrays import Array
 from rldiag.evidence.formulas import Formula
-from rldiag.evidence.objectives import ActionUse, InputPair
+from rldiag.evidence.objectives import ActionUse, CriticFit, InputPair, LossPart, PolicyGradient
 from rldiag.infer.history import StepRows, unpadded
 from rldiag.infer.loss_terms import LossTerm
 from rldiag.infer.rows import Observations
-from rldiag.infer.stored_rollouts import ADVANTAGES, RETURNS, ColumnMatch, StoredRollout
+from rldiag.infer.stored_rollouts import ADVANTAGES, RETURNS, ColumnMatch, StoredRollout, drawn_from
+from rldiag.sources.updates.targets import TargetReader
 
 # If more of the recorded steps than this repeat an observation, a row may well be of a step that wasn't recorded.
 RARE_REPEATS = 0.1
 SAME_ERROR = 1e-3  # relative
+UNKNOWN_STEP = "no optimiser step was seen to follow it"
+UNKNOWN_WEIGHTS = "the numbers that multiply its log-probabilities weren't recognised as advantages"
+
+
+def complete(reading: LossPart, term: LossTerm | None, targets: TargetReader) -> str:
+    """Add to a reading what its term was found to be. Returns why it doesn't account for its networks, or ""."""
+    if isinstance(reading, PolicyGradient) and term is not None:
+        reading.advantage_sign = targets.rollouts.signs.get(term.site, reading.advantage_sign)
+        if not reading.advantage_sign:
+            return UNKNOWN_WEIGHTS
+    if isinstance(reading, CriticFit) and term is not None:
+        reading.is_explained |= targets.is_explained(term.site)
+    return "" if reading.step_sign else UNKNOWN_STEP
+
+
+def match_with_buffer(
+    readings: Sequence[tuple[LossPart, LossTerm | None]], rollout: StoredRollout
+) -> Iterator[Formula]:
+    """Find one loss's advantages and targets in the rollout buffer. Yields the formula of any from a wrong column."""
+    for reading, term in readings:
+        if term is None or not isinstance(reading, PolicyGradient | CriticFit):
+            continue
+        wanted = RETURNS if term.role == "target" else ADVANTAGES
+        if (match := drawn_from(rollout, [term.numbers, *term.earlier_stages], wanted)) is None:
+            continue
+        if (formula := wrong_column(term, match, rollout)) is not None:
+            yield formula
+        elif isinstance(reading, CriticFit):
+            reading.is_explained = True
+        else:
+            reading.advantage_sign = match.sign
+            for use in (other for other, _ in readings if isinstance(other, ActionUse)):
+                add_stored_actions(use, rollout, match)
 
 
 def add_taken_actions(use: ActionUse, steps: StepRows, observations: Observations, is_complete: bool) -> None:

@@ -22,7 +22,7 @@ from rldiag.evidence.objectives import (
     PolicyGradient,
 )
 from rldiag.infer.loss_terms import LossTerm
-from rldiag.infer.stored_rollouts import ADVANTAGES, RETURNS, StoredRollout, drawn_from
+from rldiag.infer.stored_rollouts import StoredRollout
 from rldiag.sources.objectives import matching
 from rldiag.sources.objectives.critics import twin_uses
 from rldiag.sources.objectives.networks import NetworkBook
@@ -47,8 +47,6 @@ ENOUGH_ROWS = 48  # to tell which actions a loss uses
 MAX_FORMS = 16  # of loss, in a window
 MAX_LATER_RATIOS = 4  # in a window
 MIN_SHARE_OF_ACTIONS = 0.3  # the others may have been clipped on their way to the env
-UNKNOWN_STEP = "no optimiser step was seen to follow it"
-UNKNOWN_WEIGHTS = "the numbers that multiply its log-probabilities weren't recognised as advantages"
 
 # A term as traced, and as arrays; and the nodes of those of its intermediates that a network computed.
 ReadTerm = tuple[TracedTerm, LossTerm, dict[Hashable, Node]]
@@ -182,23 +180,8 @@ class ObjectiveReader:
         """Find a loss's advantages and targets in the rollout buffer, where the learner declares one."""
         if (rollout := self.stored_rollout()) is None:
             return
-        for one in found:
-            reading, term = one.reading, one.term
-            if term is None or not isinstance(reading, PolicyGradient | CriticFit):
-                continue
-            match = drawn_from(
-                rollout, [term.numbers, *term.earlier_stages], RETURNS if term.role == "target" else ADVANTAGES
-            )
-            if match is None:
-                continue
-            if (formula := matching.wrong_column(term, match, rollout)) is not None:
-                self._feed.add(formula)
-            elif isinstance(reading, CriticFit):
-                reading.is_explained = True
-            else:
-                reading.advantage_sign = match.sign
-                for use in (other.reading for other in found if isinstance(other.reading, ActionUse)):
-                    matching.add_stored_actions(use, rollout, match)
+        for formula in matching.match_with_buffer([(one.reading, one.term) for one in found], rollout):
+            self._feed.add(formula)
 
     # The step
 
@@ -275,22 +258,15 @@ class ObjectiveReader:
 
     def _complete(self, one: Found) -> None:
         """Add what only the step and the targets could tell, and note which networks that accounts for."""
-        reading, why_unread = one.reading, ""
+        reading = one.reading
         reading.step_sign = 0 if one.step is None else one.step.sign
         if isinstance(reading, NextValue):
             fitted = self._networks.fitted()
             shapes = {layer.weights[0].shape for layer in one.layers if layer.weights}
             reading.copies = len(one.layers - fitted)
             reading.fitted = sum(layer.weights[0].shape in shapes for layer in fitted if layer.weights)
-        if not isinstance(reading, PolicyGradient | CriticFit | ActorObjective | Imitation):
-            return
-        if isinstance(reading, PolicyGradient) and one.term is not None:
-            reading.advantage_sign = self._targets.rollouts.signs.get(one.term.site, reading.advantage_sign)
-            why_unread = "" if reading.advantage_sign else UNKNOWN_WEIGHTS
-        if isinstance(reading, CriticFit) and one.term is not None:
-            reading.is_explained |= self._targets.is_explained(one.term.site)
-        why_unread = why_unread or ("" if reading.step_sign else UNKNOWN_STEP)
-        self._networks.note_reading(reading, one.layers, why_unread)
+        if isinstance(reading, PolicyGradient | CriticFit | ActorObjective | Imitation):
+            self._networks.note_reading(reading, one.layers, matching.complete(reading, one.term, self._targets))
 
     def _complete_imitation(self, one: Found, reading: Imitation, found: list[Found]) -> None:
         """Tell the imitation of chosen actions from a policy gradient that has lost its weights."""

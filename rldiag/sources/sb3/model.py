@@ -59,7 +59,7 @@ class Model(Framework):
     The checks on its buffer cover SB3's own targets. They are also read at the loss where `train` is the user's.
     """
 
-    reads_every_ending = True
+    declares_itself = reads_every_ending = True
 
     def __init__(self, learner: "Learner", model: Any, recorder: EnvRecorder, tracer: Tracer, origins: Origins) -> None:
         self.learner, self.model, self._recorder = learner, weakref.ref(model), recorder
@@ -230,8 +230,8 @@ class Model(Framework):
         try:
             self.calls.resumes.before_train(model)
             self.calls.settings.before_train(model)
-            if learner.schedule.is_open and learner.updates is not None:
-                learner.updates.set_tracing(True)
+            if learner.schedule.is_open:
+                learner.set_tracing(True)
         except Exception as error:
             self.calls.guard.report(error)
         result = method(*args, **kwargs)

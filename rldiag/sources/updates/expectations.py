@@ -4,6 +4,7 @@ from rldiag.evidence import completions, env, experiments, objectives
 from rldiag.evidence.acting import Choices, GreedyActions, PolicyActions
 from rldiag.evidence.agents import AgentRows
 from rldiag.evidence.blends import Blends
+from rldiag.evidence.decisions import RecomputedOutputs
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.games import Credit
 from rldiag.evidence.resuming import ShadowedAttribute
@@ -64,6 +65,9 @@ def expect_other_worlds(feed: Feed) -> None:
     feed.expect("the env has one agent", AgentRows, applies=False)
     feed.expect("two players weren't declared, or seen to take turns", Credit, applies=False)
     feed.expect("the learner has no table", IntegerTable, applies=False)
+    feed.expect(
+        "rldiag compares this only in a recurrent JAX network that acts and learns", RecomputedOutputs, applies=False
+    )
     feed.expect("the learner is no language model", *OF_LANGUAGE, applies=False)
 
 
@@ -97,3 +101,22 @@ def expect_updates(feed: Feed) -> None:
         PolicyActions,
         applies=False,
     )
+
+
+def expect_jax(feed: Feed) -> None:
+    """Once a learner is known to update in JAX."""
+    expect_updates(feed)
+    feed.is_jax = True
+    feed.expect("no loss was replayed", Loss)
+    feed.expect("JAX keeps no gradient from one loss to the next", Accumulation, applies=False)
+    of_torch = (
+        Logits,
+        Blends,
+        Choices,
+        GreedyActions,
+        PolicyActions,
+        env.Inputs,
+        objectives.InputPair,
+        objectives.LogDensity,
+    )
+    feed.expect("rldiag checks this only in torch", *of_torch, applies=False)

@@ -59,7 +59,7 @@ class RolloutReader:
         self._voters: Counter[TermId] = Counter()  # how many did
         self._gamma_and_lambda: list[float] = []
         self._variable: str | None = None  # that holds the advantages
-        self._filled_at: str | None = None  # the line that fills that variable
+        self.filled_at: str | None = None  # the line that fills that variable
         self._lines: dict[str, str | None] = {}  # the same for each variable, by its name
         self._failed_searches = self._unread_in_a_row = self._misfits = 0
         self._mistakes = MistakeCounter()
@@ -72,7 +72,7 @@ class RolloutReader:
 
     def note_lines(self, variables: Variables) -> None:
         """Look up the line that fills each variable. Which one matters is known only once its frame has gone."""
-        if self._filled_at is None:
+        if self.filled_at is None:
             for array in variables.arrays:
                 if array.name not in self._lines:
                     self._lines[array.name] = line_filling(array.name)
@@ -217,7 +217,7 @@ class RolloutReader:
         for formula in update.formulas:
             self._feed.add(formula)
         if update.cut_tail is not None:
-            self._feed.add(replace(update.cut_tail, location=self._filled_at or update.explained[0].first.location))
+            self._feed.add(replace(update.cut_tail, location=self.filled_at or update.explained[0].first.location))
         if (wrong := update.wrong_formula) is not None:
             self._feed.add(replace(wrong, location=self._lines.get(update.wrong_variable or "") or wrong.location))
             if not update.rollouts:
@@ -231,10 +231,10 @@ class RolloutReader:
         update.rollouts.sort(key=lambda found: found.rollout.gae_lambda in (0, 1))
         main = update.rollouts[0]
         if self._variable is None and (variable := naming.variable_of(main, variables)):
-            self._variable, self._filled_at = variable, self._lines.get(variable)
+            self._variable, self.filled_at = variable, self.filled_at or self._lines.get(variable)
         used_at = update.explained[0].first.location if update.explained else None
         for found in update.rollouts:
-            location = self._filled_at if found is main and self._filled_at else used_at
+            location = self.filled_at if found is main and self.filled_at else used_at
             is_own = self.view.carry == "own turns"
             rows_before = 0 if is_own else _rows_before(found, update.explained, variables, histories)
             if found.is_explained and update.explained and self._games.wants(self.view.carry):
@@ -272,7 +272,7 @@ class RolloutReader:
         self._feed.expect("none of the batches that were checked held an autoreset step", ResetRows)
         terms = rollout_terms(batches, steps, unseen)
         trained, masked = trained_and_masked(steps, terms)
-        location = self._filled_at or terms[0].first.location
+        location = self.filled_at or terms[0].first.location
         for is_trained, mask in ((True, trained), (False, masked)):
             if len(rows := steps[mask & of_its_envs]):
                 finals, firsts = unpadded(rows.shown), unpadded(rows.returned)

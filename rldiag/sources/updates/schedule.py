@@ -1,4 +1,4 @@
-"""When to record the env's steps, and when to trace torch. It counts and never times, so a verdict repeats.
+"""When to record the env's steps, and when to trace the learner. It counts and never times, so a verdict repeats.
 
 Tracing is slow, so it comes in windows, at widening intervals. Time is counted in calls of `step`; or, in a program
 that steps no env, in updates.
@@ -49,6 +49,8 @@ class Schedule:
         self.calls = self.windows = 0  # calls so far; windows that have ended
         self.wake_at = 0  # until this call, nothing is recorded or traced, and `wake` needn't be called
         self.is_open = True
+        self.sees_every_update = True  # If not, it must ask to see one when the next window is overdue.
+        self._is_for_one_update = False  # this window
         self.losses = self.optimiser_steps = self._steps = self._updates = 0  # in this window
         self._opens_at = self._records_from = self._opened_at = self._updated_at = 0  # calls
         self._last_gap = self._longest_gap = 0  # calls between two updates
@@ -69,7 +71,7 @@ class Schedule:
 
     @property
     def traces(self) -> bool:
-        """Whether torch's operations go onto the tape."""
+        """Whether the learner's operations go onto the tape."""
         return self.is_open and self._waited < self._patience
 
     @property
@@ -86,6 +88,11 @@ class Schedule:
     def seeks_time_limit(self) -> bool:
         """Whether this window was opened to see a time limit."""
         return self._opened_at < self._seeks_until
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether the next window waits only for an update to show where a rollout begins."""
+        return not self.is_open and self.calls >= self._opens_at
 
     def opens_within(self, calls: int) -> bool:
         """Whether a window is open, or one may be after so many more calls."""
@@ -110,7 +117,7 @@ class Schedule:
         if self.is_open or self.records:
             self.wake_at = self.calls + 1
         elif self.kind == "rollouts":
-            self.wake_at = self._opens_at if is_placed else NEVER
+            self.wake_at = self._opens_at if is_placed or not (self.sees_every_update or self.is_overdue) else NEVER
         else:
             self.wake_at = min(self._records_from, self._opens_at)
 
@@ -119,7 +126,13 @@ class Schedule:
         self.is_open, self._extra_windows = False, MAX_EXTRA_WINDOWS
         self._opens_at = self._records_from = NEVER
 
+    def open_for_one_update(self) -> None:
+        """Open a window now, that the next update ends."""
+        self._open()
+        self._is_for_one_update = True
+
     def _open(self) -> None:
+        self._is_for_one_update = False
         self.is_open, self._awaits_rollout, self._opened_at = True, True, self.calls
         self.losses = self.optimiser_steps = self._steps = self._updates = 0
 
@@ -166,7 +179,8 @@ class Schedule:
         self._last_gap, self._updated_at = self.calls - self._updated_at, self.calls
         self._longest_gap = 1 if self.kind == "samples" else max(self._longest_gap, self._last_gap)
         self._steps, self._updates = self._steps + steps, self._updates + 1
-        if not (self._has_seen_enough(wants_time_limit) or self._updates >= self.quota.most_losses):
+        is_over = self._is_for_one_update or self._updates >= self.quota.most_losses
+        if not (is_over or self._has_seen_enough(wants_time_limit)):
             return False
         self._close(max(MIN_GAP, MAX_RECORDED_STEPS // max(envs, 1)))
         if envs >= MANY_ENVS and self.kind == "rollouts":

@@ -53,11 +53,13 @@ class StepLog:
             self.moves, self.action_sizes = watched.advance(), watched.action_sizes()
             return OF_AGENTS
         if (history := self.of(watched)) is None:
-            history = self._by_env[watched] = History(
-                self.envs, len(step.rewards), self.observations, self._finals_bytes
-            )
-            self._take_on(history)
+            history = self._by_env[watched] = self.new_history(len(step.rewards))
         history.add(step)
+        return history
+
+    def new_history(self, envs: int) -> History:
+        """Give so many envs, which step together, a column each."""
+        self._take_on(history := History(self.envs, envs, self.observations, self._finals_bytes))
         return history
 
     def _take_on(self, history: History) -> None:

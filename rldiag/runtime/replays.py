@@ -1,0 +1,93 @@
+"""Replay one compiled call for a learner: pass the marks in it on as that learner's steps and updates."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from rldiag.runtime.learner import Learner
+from rldiag.sources.jax.interpreter import Interpreter, StopReplay
+from rldiag.sources.jax.nodes import Node
+from rldiag.sources.jax.programs import Operation, Site, program_of
+from rldiag.sources.updates.windows import Tracing
+
+
+class Replay:
+    """One replay. It stops as soon as the learner's window has ended, or its update has shown enough."""
+
+    def __init__(self, learner: Learner, after_update: Callable[[], None], loop: Operation | None = None) -> None:
+        """Each turn of the training `loop`, if the call has one, ends an update."""
+        assert learner.jax is not None
+        self._learner, self._reader, self._after_update, self._loop = learner, learner.jax, after_update, loop
+        self.turns = 0  # of that loop, that were begun
+        self._has_steps = False  # the call steps an env
+        self._is_past_update = False  # that has been read, though more of its losses are to come
+
+    def run(self, jaxpr: Any, arguments: Sequence[Any], site: Site) -> list[Node] | None:
+        """Returns the nodes of the call's results; None if it stopped early."""
+        tape, program = self._reader.tape, program_of(jaxpr)
+        self._has_steps = "step" in program.marks
+        tape.cut_if_full()
+        pairs = zip(arguments, program.inputs, strict=True)
+        nodes = [tape.node_of(argument, variable.aval.dtype, site) for argument, variable in pairs]
+        try:
+            with np.errstate(all="ignore"):
+                return Interpreter(tape, self).run(jaxpr, nodes, site)
+        except StopReplay:
+            return None
+
+    def on_mark(self, mark: Operation, operands: Sequence[Node], site: Site) -> Sequence[Node]:
+        reader = self._reader
+        match mark.params["kind"]:
+            case "reset":
+                return reader.gymnax.reset(mark, operands, site)
+            case "step":
+                return self._step(mark, operands, site)
+            case _ if self._is_past_update:
+                return operands
+            case "weights":
+                return self._begin_loss(mark, operands, site)
+            case "loss":
+                reader.on_loss(operands[0])
+                return operands
+        return reader.on_gradients(operands, site)
+
+    def after_turn(self, loop: Operation) -> None:
+        if self._reader.tape.losses_open:
+            return
+        # With no env step to end an update, each turn of a loop that takes gradients is one.
+        if loop is self._loop or not self._learner.log.steps:
+            self.turns, self._is_past_update = self.turns + 1, False
+            self._end_update()
+
+    def _step(self, mark: Operation, operands: Sequence[Node], site: Site) -> Sequence[Node]:
+        learner, reader, self._is_past_update = self._learner, self._reader, False
+        if not reader.tape.losses_open:
+            self._end_update()
+            reader.tape.cut_if_full()
+        if not learner.log.steps:
+            learner.feed.subject = f"the program's own loop on {mark.params['label'].name}"
+        results, history, step = reader.gymnax.step(mark, operands, site)
+        learner.schedule.calls += 1
+        reader.after_recorded_step(history, step)
+        return results
+
+    def _begin_loss(self, mark: Operation, weights: Sequence[Node], site: Site) -> Sequence[Node]:
+        learner, reader = self._learner, self._reader
+        if reader.update.tracing is Tracing.ENOUGH and not reader.tape.losses_open:
+            if not self._has_steps:
+                reader.pause()
+                raise StopReplay
+            self._end_update()
+            self._is_past_update = True
+            return weights
+        if not learner.updating_in_jax():
+            raise StopReplay
+        return reader.on_weights(mark, weights, site)
+
+    def _end_update(self) -> None:
+        if self._learner.is_updating:
+            self._learner.end_update()
+            self._after_update()
+        if not self._learner.schedule.is_open:
+            raise StopReplay

@@ -1,0 +1,162 @@
+"""The arrays that a replay computed, each with the operation and the inputs that made it; and walks among them."""
+
+from collections.abc import Callable, Hashable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import count
+from operator import attrgetter
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from rldiag.evidence.arrays import Array
+from rldiag.sources.jax.programs import AnyOperation, Site
+
+# These keep every number of their one input, and its place in a flat copy.
+RESHAPES = {"reshape", "squeeze", "convert_element_type", "copy", "name", "stop_gradient"}
+# By primitive, how many of its first operands it rearranges; None for all. The others say how.
+MOVES: dict[str, int | None] = {
+    **dict.fromkeys(("reshape", "squeeze", "transpose", "broadcast_in_dim", "rev", "slice", "split", "unstack"), 1),
+    **dict.fromkeys(("index", "dynamic_slice", "gather", "tile"), 1),
+    **dict.fromkeys(("concatenate", "stack")),
+    "dynamic_update_slice": 2,
+}
+_serials = count()
+
+
+class Node:
+    """One array. It is a leaf if no operation made it, or once the tape has let go of its inputs."""
+
+    __slots__ = (
+        "grad",
+        "has_ids",
+        "ids",
+        "inputs",
+        "is_learned",
+        "is_traced",
+        "layer",
+        "operation",
+        "place",
+        "serial",
+        "site",
+        "value",
+        "weight",
+    )
+
+    def __init__(
+        self,
+        value: Any,
+        site: Site,
+        operation: AnyOperation | None = None,
+        inputs: tuple["Node", ...] = (),
+        place: int = 0,
+    ) -> None:
+        self.value, self.site, self.operation, self.inputs = value, site, operation, inputs
+        self.place = place  # among its operation's results
+        self.serial = next(_serials)  # above those of all that it was made from
+        self.grad = False  # the gradient that is being taken goes through it
+        self.is_learned = False  # a layer's output is behind it
+        self.is_traced = False  # that, or an env's observation or a gradient
+        self.layer: LayerCall | None = None  # whose output it is
+        self.weight: Hashable = None  # of an array that a gradient is taken for: its name, the same in each update
+        self.ids: Array | None = None  # of its shape: the row that each number belongs to. See `rows`.
+        self.has_ids = False  # they have been worked out, even if there are none
+
+    @property
+    def name(self) -> str:
+        """Its operation's; "" for a leaf."""
+        return self.operation.name if self.operation is not None and self.inputs else ""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.value.shape
+
+    @property
+    def size(self) -> int:
+        return self.value.size
+
+    @property
+    def is_float(self) -> bool:
+        return is_float(self.value.dtype)
+
+    @property
+    def is_reshape(self) -> bool:
+        """Whether it has just its input's numbers, in the same order."""
+        name = self.name
+        return name in RESHAPES or (name in ("broadcast_in_dim", "slice") and self.inputs[0].size == self.size)
+
+    def location(self) -> str | None:
+        """The user's line that made it."""
+        return (self.operation and self.operation.line) or self.site.location()
+
+    def numbers(self) -> Array:
+        return np.asarray(self.value, np.float64)
+
+
+@dataclass(eq=False)
+class LayerCall:
+    """One product of a batch with weights, and the bias that was added to it."""
+
+    weights: Node
+    output: Node
+    width: int  # of its output, for one row
+    clock: int  # of the last env step before it
+    version: int  # how many optimiser steps came before it
+    is_in_loss: bool
+    has_bias: bool = False
+
+    @cached_property
+    def checksum(self) -> int:
+        """Equal for layers with the same weights."""
+        return hash(np.asarray(self.weights.value).tobytes())
+
+    @cached_property
+    def name(self) -> Hashable:
+        """The name of its weights if a gradient is taken for them; or else None."""
+        return unmoved(self.weights).weight
+
+
+def is_float(dtype: Any) -> bool:
+    return isinstance(dtype, np.dtype) and (dtype.kind == "f" or (dtype.kind == "V" and dtype == jnp.bfloat16))
+
+
+def ancestors(nodes: Iterable[Node], goes_past: Callable[[Node], bool] = lambda _: True) -> list[Node]:
+    """These nodes and what they were made from, in the order of their making. The walk stops where it is told to."""
+    found = set(waiting := list(nodes))
+    while waiting:
+        if goes_past(node := waiting.pop()):
+            waiting += (new := set(node.inputs) - found)
+            found |= new
+    return sorted(found, key=attrgetter("serial"))
+
+
+def since_last_layers(*nodes: Node) -> list[Node]:
+    """These nodes and what they were made from, as far back as the last layers, and as the data that joins those."""
+    return ancestors(nodes, lambda node: node.layer is None and (node.is_learned or node.grad))
+
+
+def own_part(*nodes: Node) -> list[Node]:
+    """As `since_last_layers`; but of nodes with a gradient, only as far as that goes, and so not into their data."""
+    if not all(node.grad for node in nodes):
+        return since_last_layers(*nodes)
+    return ancestors(nodes, lambda node: node.layer is None and node.grad)
+
+
+def heads_behind(*nodes: Node) -> list[Node]:
+    """The outputs of the last layers that these were made from."""
+    return [node for node in own_part(*nodes) if node.layer is not None]
+
+
+def unmoved(node: Node) -> Node:
+    """What it was before it was reshaped, transposed or cast."""
+    while node.layer is None and (node.is_reshape or node.name == "transpose"):
+        node = node.inputs[0]
+    return node
+
+
+def unbroadcast(node: Node) -> Node:
+    """What it was before it was reshaped, cast or repeated."""
+    while (node := unmoved(node)).name == "broadcast_in_dim":
+        node = node.inputs[0]
+    return node

@@ -61,7 +61,7 @@ class TrainingCall(StatefulCall):
 
 @dataclass
 class RecomputedOutputs:
-    """B outputs of a recurrent network in a loss, beside those that it acted on with the same weights. Arrays are (B,)."""
+    """B outputs of a recurrent network in a loss, and as it acted with the same weights. Arrays are (B,)."""
 
     step: int  # of training
     rows: Array  # of the rollout

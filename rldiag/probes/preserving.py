@@ -78,6 +78,7 @@ def policy_kept(policy: Any) -> Iterator[None]:
     """
     tensors = [(tensor, tensor.detach().clone()) for tensor in (*policy.parameters(), *policy.buffers())]
     with ExitStack() as stack:
+        stack.callback(vars(policy).update, dict(vars(policy)))  # sbx replaces its weights and its PRNG keys.
         for module in policy.modules():
             stack.enter_context(attributes_kept(module, ["training"]))
             for held in vars(module).values():

@@ -252,9 +252,7 @@ class JittedCalls:
             site for site in steps if site in by_site and by_site[site].history.columns[0] in targets.rollouts.columns
         ]
         tries = 0 if targets.saw_time_limit else MAX_TRIES
-        return Snapshots(
-            call, loop, {mark for _, mark in sites}, max(map(steps.get, sites), default=0), tries
-        )
+        return Snapshots(call, loop, {mark for _, mark in sites}, max(map(steps.get, sites), default=0), tries)
 
     def _skip_to(self, training: Training, turn: int, loop: Operation, body: Site) -> None:
         """Count the steps and the updates of the turns before this one."""

@@ -60,7 +60,9 @@ def main():
         for row in reversed(range(STEPS)):
             error = rewards[row] + DISCOUNT * next_values[row] * ~dones[row] - values[row]
             advantages[row] = later = error + DISCOUNT * TRACE * ~dones[row] * later  # advantages
-        weights = update(weights, seen.reshape(-1, 4), actions.ravel(), advantages.ravel(), (advantages + values).ravel())
+        weights = update(
+            weights, seen.reshape(-1, 4), actions.ravel(), advantages.ravel(), (advantages + values).ravel()
+        )
         if on("evaluates") and count % 4 == 0:
             evaluate(weights, for_evaluation)
     return weights

@@ -93,7 +93,10 @@ class Stateful:
     def __init__(self, inputs, actions):
         rngs = nnx.Rngs(0)
         self.online = nnx.Sequential(nnx.Linear(inputs, 24, rngs=rngs), nnx.relu, nnx.Linear(24, actions, rngs=rngs))
-        self.lagging, self.optimiser = nnx.clone(self.online), nnx.Optimizer(self.online, optax.adam(1e-3), wrt=nnx.Param)
+        self.lagging, self.optimiser = (
+            nnx.clone(self.online),
+            nnx.Optimizer(self.online, optax.adam(1e-3), wrt=nnx.Param),
+        )
 
     @property
     def weights(self):
@@ -131,7 +134,9 @@ def main():
         memory.append((shown(observation), action, np.float32(reward), shown(following), np.float32(done)))
         observation = env.reset()[0] if terminated or truncated else following
         if step >= 100 and step % 2 == 0:
-            agent.update(tuple(map(np.array, zip(*(memory[row] for row in rng.integers(len(memory), size=BATCH)), strict=True))))
+            agent.update(
+                tuple(map(np.array, zip(*(memory[row] for row in rng.integers(len(memory), size=BATCH)), strict=True)))
+            )
         if step % 50 == 0:
             agent.copy()
     return agent.weights

@@ -38,7 +38,7 @@ def bootstrap_in(target: Node) -> Bootstrap | None:
     pure, mixed = set(heads), set[Node]()
     for node in between(heads, target):
         data = [one for one in node.inputs if not one.is_learned and unbroadcast(one).size == node.size > 1]
-        is_of_rows = node.size == target.size and node.name in JOINS
+        is_of_rows = node.size == target.size and node.name in JOINS and node.is_float
         (mixed if (data and is_of_rows) or not mixed.isdisjoint(node.inputs) else pure).add(node)
     lasts = {one for node in mixed for one in node.inputs if one in pure} or {target}
     lasts = {_unscaled(one) for one in lasts}
@@ -61,8 +61,8 @@ def gain_of(node: Node, heads: Sequence[Node]) -> float:
     return sum(one.sum() for one in gradients(node, as_recorded(*heads), through_detach=True)) / node.size
 
 
-def choice_among(output: Node, heads: Sequence[Node], rows: Rows, way: float = 1.0) -> Choice:
-    """Give the heads random values, and see which of a row's the output follows. `way` is -1 for a loss."""
+def choice_among(output: Node, heads: Sequence[Node], rows: Rows) -> Choice:
+    """Give the heads random values, and see which of a row's the output follows."""
     draws = np.random.default_rng(0).normal(size=(len(heads), *heads[0].shape))
     is_wide = heads[0].layer is not None and heads[0].layer.width > 1
     if is_wide:  # One network may pick the action whose value another gives, so all must rank the actions alike.
@@ -72,7 +72,7 @@ def choice_among(output: Node, heads: Sequence[Node], rows: Rows, way: float = 1
     if not followed or (ids := rows.ids_of(heads[0])) is None:
         return "fixed"
     values = np.hstack([by_row(draws[place], ids) for place in followed])  # (B, K)
-    weights = way * np.hstack([by_row(slopes[place], ids) for place in followed])
+    weights = np.hstack([by_row(slopes[place], ids) for place in followed])
     weights *= np.sign(weights.sum()) or 1
     is_uneven = np.ptp(weights, axis=1) > 1e-3 * np.abs(weights).max(axis=1)
     chosen = weights.argmax(axis=1)[is_uneven]

@@ -38,6 +38,7 @@ class ReadLoss:
 
     graph: LossGraph
     line: str | None  # that takes its gradient
+    has_layers: bool  # among those weights; a temperature's loss has none
     policies: list[tuple[Surrogate, LossTerm]]
     critics: list[tuple[Regression, LossTerm, Bootstrap | None]]
     step: StepSign
@@ -71,7 +72,7 @@ class JaxObjectives:
         graph, rows, first = loss.graph, self._tape.rows, len(self._waiting)
         form = loss.line, graph.loss.location(), len(graph.nodes)
         is_due = self._studies[form] < (1 if self._windows else FIRST_STUDIES)
-        if not is_due or graph.crossing is not None:
+        if not is_due or graph.crossing is not None or not np.isfinite(graph.loss.value).all():
             return
         self._studies[form] += 1
         acted = self._compare_with_acting(graph) if is_fresh and not self._targets.is_replay else {}
@@ -91,12 +92,11 @@ class JaxObjectives:
                 fitted = {head.layer.checksum for head in regression.heads if head.layer}
                 self._keep(critics.read_bootstrap(bootstrap, len(term.keys), rows, fitted), loss)
         trained = [head for head in graph.heads if head.grad and head.layer]
-        through = [head for head in trained if head.layer and head.layer.name is None and head.layer.width == 1]
-        if through and not (loss.policies or loss.critics):
-            self._keep(policies.read_actor(graph.loss, through, rows), loss, trained)
+        if not (loss.policies or loss.critics):
+            self._keep(policies.read_actor(graph, rows), loss, trained)
         for head in trained:
             self._networks.setdefault(_name_of(head, loss), TrainedNetwork("other", head.location(), is_read=False))
-        if graph.heads and not trained:  # It takes a gradient that reaches no network.
+        if loss.has_layers and not trained:  # Its gradient reaches no network.
             self._networks.setdefault(loss.line, TrainedNetwork("other", graph.loss.location(), is_read=False))
         if (rollout := self.stored_rollout()) is not None:
             readings = [(one.reading, one.term) for one in self._waiting[first:]]
@@ -106,7 +106,7 @@ class JaxObjectives:
     def _keep(
         self, readings: Iterable[LossPart], loss: ReadLoss, heads: Iterable[Node] = (), term: LossTerm | None = None
     ) -> None:
-        networks = [_name_of(head, loss) for head in heads]
+        networks = [_name_of(head, loss) for head in heads] or [loss.line] * loss.has_layers
         for reading in readings:
             reading.step = self._log.steps
             self._waiting.append(Waiting(reading, loss.step, networks, term))
@@ -150,7 +150,7 @@ class JaxObjectives:
     def _account_for(self, one: Waiting, why_unread: str) -> None:
         is_critic = isinstance(one.reading, CriticFit)
         self._has_policy |= not isinstance(one.reading, CriticFit) or one.reading.has_action_values
-        for network in (self._networks[name] for name in one.networks):
+        for network in (self._networks[name] for name in one.networks if name in self._networks):
             network.role = "critic" if is_critic and network.role != "policy" else "policy"
             network.is_read |= not why_unread
             network.why_unread = why_unread or network.why_unread

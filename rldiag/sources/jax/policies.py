@@ -1,6 +1,6 @@
 """Try a policy's loss on other probabilities and other values: which way is it pushed, and where does the push stop?"""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from math import prod
 
 import numpy as np
@@ -11,11 +11,11 @@ from rldiag.evidence.objectives import ActionUse, ActorObjective, Entropy, LossP
 from rldiag.evidence.rollout import ACROSS_BATCHES, LogProbs, differ
 from rldiag.infer.surrogates import MAX_ROWS, SMALL_SHIFT, swept
 from rldiag.sources.jax.acting import ActedOutputs
-from rldiag.sources.jax.bootstraps import choice_among, count_critics, temperature_in
+from rldiag.sources.jax.bootstraps import choice_among, count_critics, takes_actions, temperature_in
 from rldiag.sources.jax.lifting import as_recorded, between, evaluate, gradients
-from rldiag.sources.jax.nodes import Node, own_part, unbroadcast
+from rldiag.sources.jax.nodes import Node, ancestors, own_part, unbroadcast
 from rldiag.sources.jax.rows import Rows, by_row
-from rldiag.sources.jax.terms import Surrogate
+from rldiag.sources.jax.terms import LossGraph, Surrogate
 
 SAME_SHAPE = 1e-2  # relative: how closely a gradient must follow the entropy's
 
@@ -115,11 +115,7 @@ def read_entropy(
         wanted = (-np.exp(log_probs) * (log_probs + entropies)).ravel()
     else:
         return
-    apart = (
-        set(between([node], loss))
-        - set(own_part(*surrogate.products))
-        - set(between(surrogate.products, loss))
-    )
+    apart = set(between([node], loss)) - set(own_part(*surrogate.products)) - set(between(surrogate.products, loss))
     location = max(apart, key=lambda one: one.serial, default=loss).location()
     multiple = float(pushes @ wanted / (wanted @ wanted))
     if np.abs(pushes - multiple * wanted).max() <= SAME_SHAPE * np.abs(pushes).max():
@@ -136,32 +132,35 @@ def _line_of_sum(term: set[Node], loss: Node) -> str | None:
 
 def _is_gaussian(surrogate: Surrogate) -> bool:
     return any(
-        node.name in ("square", "integer_pow", "pow") and node.is_learned
-        for node in own_part(surrogate.log_probs)
+        node.name in ("square", "integer_pow", "pow") and node.is_learned for node in own_part(surrogate.log_probs)
     )
 
 
 def _log_std(surrogate: Surrogate) -> Node | None:
     """The weights whose exponential is a Gaussian policy's standard deviation, if that is the same in every state."""
-    exponentials = (
-        node for node in own_part(surrogate.log_probs) if node.name == "exp" and not node.is_learned
-    )
+    exponentials = (node for node in own_part(surrogate.log_probs) if node.name == "exp" and not node.is_learned)
     return next((one for node in exponentials if (one := unbroadcast(node.inputs[0])).weight is not None), None)
 
 
-def read_actor(loss: Node, heads: Sequence[Node], rows: Rows) -> Iterator[LossPart]:
-    """Read a loss that trains a policy through these outputs of critics, whose own weights it leaves alone."""
-    pushes = np.array([-one.sum() for one in gradients(loss, as_recorded(*heads))])
-    is_alike = len({head.shape for head in heads}) == 1
-    critics, temperature = count_critics(heads, rows), temperature_in(loss, heads)
-    yield ActorObjective(
-        location=loss.location(),
-        pushes=pushes,
-        critics=critics,
-        critic_choice=choice_among(loss, heads, rows) if critics > 1 and is_alike else "fixed",
-        temperature=0.0 if temperature is None else temperature[0],
-    )
-    if temperature is not None:
-        yield Entropy(
-            location=temperature[1].location(), coefficient=temperature[0] * np.sign(pushes.sum()), place="loss"
-        )
+def read_actor(graph: LossGraph, rows: Rows) -> Iterator[LossPart]:
+    """Read a loss that would train a policy through critics, whose own weights it leaves alone."""
+    loss = graph.loss
+    heads = [head for head in graph.nodes if head.layer and head.layer.name is None]
+    heads = [head for head in heads if head.grad] or list(filter(takes_actions, heads))
+    if not heads or len({head.shape for head in heads}) > 1 or (ids := rows.ids_of(heads[0])) is None:
+        return
+    slopes = gradients(loss, as_recorded(*heads), through_detach=True)
+    has_quantiles = heads[0].layer is not None and heads[0].layer.width > 1
+    critics, pushes = 1 if has_quantiles else count_critics(heads, rows), np.array([-one.sum() for one in slopes])
+    reading = ActorObjective(location=loss.location(), pushes=pushes, critics=critics)
+    if not any(one.any() for one in gradients(loss, as_recorded(*heads))) or not heads[0].grad:
+        each = np.hstack([by_row(one, ids) for one in slopes]).sum(axis=1)
+        if not each.all() or np.ptp(each) > SAME_SHAPE * np.abs(each).max():
+            return  # The values only weight something else.
+        has_policy = any(node.layer and node.layer.name for node in ancestors(heads))
+        reading.blocked_by = "cut value" if heads[0].grad else "cut action" if has_policy else "stored action"
+    reading.critic_choice = choice_among(loss, heads, rows) if critics > 1 else "fixed"
+    if (temperature := temperature_in(loss, heads)) is not None:
+        reading.temperature, total = temperature
+        yield Entropy(location=total.location(), coefficient=reading.temperature * np.sign(pushes.sum()), place="loss")
+    yield reading

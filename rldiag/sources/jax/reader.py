@@ -19,7 +19,7 @@ from rldiag.sources.framework import Depth
 from rldiag.sources.jax import dispatch
 from rldiag.sources.jax.bootstraps import Bootstrap
 from rldiag.sources.jax.gymnax import GymnaxSteps
-from rldiag.sources.jax.nodes import Node
+from rldiag.sources.jax.nodes import Node, unmoved
 from rldiag.sources.jax.objectives import JaxObjectives, ReadLoss
 from rldiag.sources.jax.programs import Operation, Site
 from rldiag.sources.jax.rows import NO_ROW
@@ -151,9 +151,9 @@ class JaxReader(WindowedReader):
         if self._loss is not None and len(leaves) == len(self._given):
             loss, step = self._loss
             self._weights.note_loss(self._line, self._marked, loss, leaves, self._log.steps, self.count)
-            step.gradients = {
-                weights: leaf for weights, leaf in zip(self._given, leaves, strict=True) if leaf.value.any()
-            }
+            # NNX puts the marked weights back into its module, so a step may be added to either.
+            pairs = zip((*map(unmoved, self._given), *self._marked), leaves * 2, strict=True)
+            step.gradients = {weights: leaf for weights, leaf in pairs if leaf.value.any()}
             self._steps = [*self._steps[-MAX_AWAITED_STEPS:], step]
             self.tape.on_sum = self._look_for_step
         self._given, self._marked, self._loss = (), [], None
@@ -183,6 +183,7 @@ class JaxReader(WindowedReader):
         read = ReadLoss(
             graph,
             self._line,
+            any(len(one.shape) > 1 + len(self.tape.seeds) for one in self._marked),
             [(one, targets.add_surrogate(one, loss, turn)) for turn, one in enumerate(graph.surrogates)],
             [(one, *targets.add_regression(one, loss, turn)) for turn, one in enumerate(graph.regressions)],
             StepSign(),

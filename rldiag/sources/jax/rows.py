@@ -60,7 +60,7 @@ class Rows:
     def adopt(self, node: Node, width: int, keys: Array | None = None) -> None:
         """Give ids to the rows of a first layer's input that is no known observation, `width` numbers each.
 
-        With (B,) `keys`, they are the program's own forms of those observations. Without, their clock counts such inputs.
+        With (B,) `keys`, they are the program's forms of those observations. Without, their clock counts such inputs.
         """
         forms = keys_of(np.asarray(node.value, np.float32).reshape(-1, width))
         if keys is None:

@@ -26,7 +26,7 @@ class Tape:
     """The graph of one learner's replays, since it was last cut."""
 
     def __init__(self, observations: Observations, awaiting_form: Callable[[], Array | None]) -> None:
-        """`awaiting_form` gives the (N,) keys of the env's latest observations, once, if a network is yet to get them."""
+        """`awaiting_form` gives the (N,) keys of the env's latest observations, once, if no network had them yet."""
         self.rows, self._awaiting_form = Rows(observations), awaiting_form
         self.calls: deque[LayerCall] = deque(maxlen=MAX_LAYER_CALLS)
         self.stacks: list[Node] = []  # the outputs of scans, since the last cut

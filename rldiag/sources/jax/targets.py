@@ -87,9 +87,7 @@ class JaxTargets(TargetReader):
         term.predictions = surrogate.sign * term.predictions
         term.trained = gradients(loss, as_recorded(surrogate.log_probs))[0].ravel()[rows] != 0
         changes, source = stages_of(factor)
-        term.earlier_stages = [
-            evaluate(factor, {later: earlier.value.reshape(later.shape)}).ravel()[rows] for later, earlier in changes
-        ]
+        term.earlier_stages = [_undone(factor, changes[: count + 1]).ravel()[rows] for count in range(len(changes))]
         term.moves_weights = factor.grad
         if source.inputs and source.is_learned:
             self.rollouts.filled_at = self.rollouts.filled_at or source.location()
@@ -148,7 +146,7 @@ class JaxTargets(TargetReader):
         if slopes.any() and node.size == whole.size and term.intermediates["value"].is_in_value_units:
             term.makeup.discount = sign * float(np.quantile(slopes[slopes != 0], 0.5, method="nearest"))
         sums = [one for one in since_last_layers(whole) if one.name in ("add", "sub") and one.serial > node.serial]
-        term.makeup.adds_data = len(regression.target) > 1 or any(one.is_learned for one in sums)
+        term.makeup.adds_data = bool(added.any()) or any(part in data for one in sums for part in one.inputs)
         term.makeup.is_auxiliary = node is whole and len(regression.target) == 1
         if whole.name in ("max", "min") and len(regression.target) == 1:
             changes, _ = stages_of(whole)
@@ -242,3 +240,12 @@ class JaxTargets(TargetReader):
 
     def _note_bootstrap(self, node: LayerCall) -> None:
         self._weights.is_bootstrapped = True
+
+
+def _undone(numbers: Node, changes: list[tuple[Node, Node]]) -> Array:
+    """What these numbers would be without their latest changes, as `stages_of` gives those."""
+    value, results = changes[-1][1].value, [result for result, _ in changes]
+    next_inputs = [numbers, *(earlier for _, earlier in changes[:-1])]  # Only shuffles lie between each and its result.
+    for result, later in zip(results[::-1], next_inputs[::-1], strict=True):
+        value = evaluate(later, {result: value.reshape(result.shape)})
+    return value

@@ -12,7 +12,7 @@ from rldiag.sources.jax.nodes import MOVES, Node, ancestors, heads_behind, own_p
 from rldiag.sources.jax.rows import Rows, chosen_rows, inner_axes
 
 SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
-LOGARITHMS = ("log", "log1p")
+LOGARITHMS, SUMS = ("log", "log1p"), ("add", "sub", "reduce_sum")
 ROUNDING = 1e-6  # of the log-probability of an action that is certain
 Summands = list[tuple[int, Node]]
 
@@ -176,7 +176,10 @@ def sign_of_log_probs(node: Node) -> int:
     # A square inside a logarithm is no Gaussian's: it corrects for a tanh.
     outer = [one for one in ancestors([node], lambda one: one in own and one.name not in LOGARITHMS) if one in own]
     squares, names = [one for one in outer if _squared(one) is not None], {one.name for one in own}
-    if squares and node.name in ("add", "sub", "reduce_sum"):
+    if not squares and node.name in SUMS:  # A sample's density may be worked out from the noise that it was drawn with.
+        noise = ancestors([node], lambda one: one.name in (*SUMS, "mul", "neg") or one.is_reshape)
+        squares = [one for one in noise if not one.is_learned and _squared(one) is not None and one.size >= node.size]
+    if squares and node.name in SUMS:
         return -int(np.sign(gradients(node, as_recorded(squares[0]), through_detach=True)[0].sum()))
     if squares or "tanh" in names or names.isdisjoint(LOGARITHMS) or names.isdisjoint(("exp", "logistic")):
         return 0

@@ -1,4 +1,4 @@
-"""Follow a JAX learner's weights: which way a step moves them, whether they move at all, and whether they are finite."""
+"""Follow a JAX learner's weights: which way a step moves them, whether they move, and whether they stay finite."""
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -7,7 +7,7 @@ import numpy as np
 
 from rldiag.evidence.updates import Finiteness, TargetNetwork, Weight, Weights
 from rldiag.sources.jax.lifting import between, evaluate
-from rldiag.sources.jax.nodes import Node, ancestors
+from rldiag.sources.jax.nodes import Node, ancestors, unmoved
 
 # Gradients may be gathered over several losses before a step, so only this many show that no step comes.
 MIN_STILL_LOSSES = 48
@@ -26,10 +26,10 @@ class StepSign:
 
         Momentum is the same in both, so it can't mislead.
         """
-        gradient = next((self.gradients[one] for one in total.inputs if one in self.gradients), None)
+        weights, change = total.inputs if unmoved(total.inputs[0]) in self.gradients else total.inputs[::-1]
+        gradient = self.gradients.get(unmoved(weights))
         if gradient is None or total.shape != gradient.shape or not between([gradient], total):
             return False
-        change = next(one for one in total.inputs if one not in self.gradients)
         way = -1 if total.name == "sub" and change is total.inputs[1] else 1
         moved = way * (change.numbers() - evaluate(change, {gradient: -gradient.value}))
         self.sign = -int(np.sign(np.nan_to_num(np.vdot(moved, gradient.numbers()))))

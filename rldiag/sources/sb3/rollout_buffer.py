@@ -19,6 +19,7 @@ from rldiag.sources.sb3 import log_probs, rollouts
 from rldiag.sources.sb3.critic import CriticValues
 from rldiag.sources.sb3.rollouts import Forward, RolloutRow, thinned
 from rldiag.sources.sb3.rows import Unreadable, line_storing
+from rldiag.sources.sb3.sbx_critic import SbxCriticValues, has_jax_critic
 from rldiag.sources.torch.modules import eager, is_compiling, unseen
 from rldiag.sources.torch.tracer import Tracer
 
@@ -62,6 +63,8 @@ class RolloutBufferReader:
         self._hooks.on_class_of(buffer, "compute_returns_and_advantage", self._compute, is_(buffer))
         self._hooks.on_class_of(buffer, "reset", self._reset, is_(buffer))
         self._first_row.on_class_of(buffer, "add", self._add, is_(buffer))
+        if has_jax_critic(self._model):
+            self._critic = SbxCriticValues(self._tracer, self._model)
         plain = eager(policy)
         self._hooks.on_class_of(
             plain, "predict_values", self._predict_values, lambda one: one is plain and not is_compiling()

@@ -109,6 +109,7 @@ def check_env(
     """Run experiments on an env, a vector env, a registered id or a function that makes one. It needs no model.
 
     The env may be Gymnasium's, gym's or PettingZoo's, a batch of tensors, or any object with `reset` and `step`.
+    A gymnax env comes alone, or in a pair with its parameters.
     One with no action space needs `actions`: their number, a list of them, a space, or a function that returns one.
     `steps` is the most calls of step. By default that is 16,000, or as many as 20 seconds allow.
     """

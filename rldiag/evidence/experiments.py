@@ -176,3 +176,25 @@ class EnvFiniteness(Finiteness):
     seed: int | None = None
     actions: list[Any] | None = None  # as plain Python, from the reset
     reset: str = ""  # as in Failure
+
+
+@dataclass
+class KeyUse:
+    """Where one method of a gymnax env gets its random numbers from."""
+
+    method: str
+    draws: bool  # from jax.random, and a result depends on that
+    has_key: bool  # a result depends on the key that it is given, or on one in the state
+    generator: str  # the global one that it drew from, if any: "numpy"
+    location: str | None
+
+
+@dataclass
+class ParameterUse:
+    """Which parameters one method of a gymnax env depends on."""
+
+    method: str
+    fields: list[str]  # all but the time limit
+    from_own: list[str]  # those that it reads from the env's own parameters, and not from its argument
+    unread: list[str]  # those that no method reads, if this is a step that reads none at all
+    location: str | None

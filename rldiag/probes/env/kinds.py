@@ -14,8 +14,8 @@ from rldiag.sources.envs.layers import is_vector, layers_of, own, sb3
 from rldiag.sources.envs.old_gym import old_gym
 
 SERVED = (
-    "an env of Gymnasium's, gym's or PettingZoo's, a vector env, a batch of tensors, any object with reset() and "
-    "step(action), a registered id, or a class or function that makes one"
+    "an env of Gymnasium's, gym's, PettingZoo's or gymnax's, a vector env, a batch of tensors, any object with reset() "
+    "and step(action), a registered id, or a class or function that makes one"
 )
 WRAP = "Wrap it in a class whose reset() returns an observation, and whose step(action) returns (obs, reward, done)"
 SHIMMY = "The package shimmy converts it"
@@ -23,7 +23,6 @@ FOR_LEARNERS = "rldiag.watch and rldiag run check the training that uses it"
 # By the package of a base class, and that class's name: what such an object is, and what to do with it.
 UNSERVED = {
     ("dm_env", "Environment"): ("a dm_env environment, which returns TimeSteps", WRAP),
-    ("gymnax", "Environment"): ("a gymnax env, whose state is passed from call to call in JAX", WRAP),
     ("brax", "Env"): ("a Brax env, whose state is passed from call to call in JAX", WRAP),
     ("jumanji", "Environment"): ("a Jumanji env, whose state is passed from call to call in JAX", WRAP),
     ("torchrl", "EnvBase"): ("a TorchRL env, whose step takes a TensorDict", "Pass the env that it wraps, if any"),
@@ -56,6 +55,15 @@ def inherits(subject: Any, package: str, *names: str) -> bool:
     return any(base.__name__ in names and str(base.__module__).partition(".")[0] == package for base in bases)
 
 
+def gymnax_core(subject: Any) -> Any:
+    """The gymnax env inside any wrappers, or in the pair that `gymnax.make` returns; None if there is none."""
+    layer = subject[0] if isinstance(subject, tuple) and len(subject) == 2 else subject
+    while layer is not None and not inherits(layer, "gymnax", "Environment"):
+        takes_state = has_env_methods(layer) and len(required(layer.step)) > 1
+        layer = first_attribute([layer], *INNER) if takes_state else None
+    return layer
+
+
 def refuse_unserved(subject: Any) -> None:
     """Raise a Refusal that names an object or a class, if it is known to be no env that can be driven."""
     if (found := _what_else(subject)) is not None:
@@ -70,6 +78,8 @@ def _what_else(subject: Any) -> tuple[str, str] | None:
             "a Python module",
             f"Pass the class or function in it that makes the env{f': {makers[0]}' if makers else ''}",
         )
+    if gymnax_core(subject) is not None:
+        return None
     for (package, name), words in UNSERVED.items():
         if inherits(subject, package, name):
             return words

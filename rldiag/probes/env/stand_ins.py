@@ -49,7 +49,7 @@ class StandIn(gym.Env[Any, Any]):
         theirs = {name: getattr(type(layer), name, None) for name in ("observation", "action", "reward")}
         members = {name: member for name, member in theirs.items() if callable(member)}
         for name in ("__init__", "reset", "step"):
-            members[name] = _pointing_at(getattr(type(layer), name, len), getattr(cls, name))
+            members[name] = pointing_at(getattr(type(layer), name, len), getattr(cls, name))
         return type(type(layer).__name__, (cls,), members)
 
     def attached(self) -> AbstractContextManager[Any]:
@@ -116,7 +116,9 @@ class StandIn(gym.Env[Any, Any]):
         }
 
 
-def _pointing_at(theirs: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
+def pointing_at(theirs: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
+    """Our method, as one whose line is that of theirs."""
+
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return ours(self, *args, **kwargs)
 

@@ -32,6 +32,7 @@ CLOSED_TWICE = "After a second env had closed well, the first one's close raised
 EXPLORED_STEPS = 64  # Evidence that hasn't come by then never would.
 Form = Callable[[Any], Any]  # Makes of an env one that the experiments can drive.
 COMPARED = (experiments.AfterOtherEpisodes, experiments.Reseeding, experiments.OtherActions, experiments.Neighbours)
+OF_GYMNAX = (experiments.KeyUse, experiments.ParameterUse)
 KINDS = (
     *COMPARED,
     *(experiments.Failure, experiments.Signals, experiments.Reuse, experiments.EpisodeStart, experiments.EnvFiniteness),
@@ -48,7 +49,9 @@ KINDS = (
 
 def is_env(subject: Any) -> bool:
     """Also one that isn't served, which is to be told so."""
-    return not isinstance(subject, type) and (is_vector(subject) or kinds.has_env_methods(subject))
+    if isinstance(subject, type):
+        return False
+    return is_vector(subject) or kinds.has_env_methods(subject) or kinds.gymnax_core(subject) is not None
 
 
 def is_factory(subject: Any) -> bool:
@@ -81,12 +84,19 @@ def record(
         maker = None if is_env(subject) else Maker(subject, seed, progress)
         env = subject if maker is None else maker.first()
         second = experiments.Neighbours(reason=why_alone or ALONE) if maker is None or why_alone else maker.second
-        harvest = None
+        harvest, is_gymnaxs = None, kinds.gymnax_core(env) is not None
+        if is_gymnaxs:
+            second = experiments.Neighbours(
+                reason="a gymnax env keeps no state that another could share", applies=False
+            )
         try:
             feed = _new_feed(recording, "")
             probe = partial(_probe, second=second, steps=steps, seed=seed, progress=progress, feed=feed)
             env, harvest = _probe_in_its_form(env, actions, probe)
             feed.subject = f"the env {_in_words(env)}"
+            if is_gymnaxs and harvest is not None and not harvest.has_failed:
+                with feed.guarded("tracing the env", *OF_GYMNAX):
+                    harvest.evidence += env.arguments_used()
         finally:
             has_failed = harvest is None or harvest.has_failed
             closing_error = None if maker is None else maker.close(has_failed)
@@ -122,6 +132,7 @@ def _new_feed(recording: Recording, name: str) -> Engine:
     feed = Engine(recording, f"the env {name}")
     feed.out_of_scope, feed.required = ONLY_THE_ENV, ("env",)
     feed.expect("rldiag crashed before it got there", *KINDS)
+    feed.expect("only a gymnax env is given a key and parameters", *OF_GYMNAX, applies=False)
     return feed
 
 
@@ -130,6 +141,12 @@ def _drivable(env: Any, actions: Any) -> Any:
     kinds.refuse_unserved(env)
     if not is_env(env):
         raise interface.Refusal(f"env must be {kinds.SERVED}, but it is of type {type(env).__name__}.")
+    if kinds.gymnax_core(env) is not None:
+        from rldiag.probes.env import gymnax
+
+        if actions is not None:
+            raise ValueError("actions is for an env with no action space, and a gymnax env declares its own.")
+        return gymnax.stand_in_for(env)
     if size := kinds.batch_size(env):
         return batches.stand_in_for(env, size, actions)
     has_agents = kinds.has_agents(env)

@@ -116,7 +116,7 @@ class GymnaxMarks:
         with jax.named_scope(ENV_SCOPE):
             result = self._gate.call(step, args, kwargs)
             given = dict(zip(("key", "state", "action", "params"), args, strict=False)) | kwargs
-            if (facts := _facts_of_step(env, result, given)) is None:
+            if (facts := facts_of_step(env, result, given)) is None:
                 return result
         (observation, state, *outcome, info), (fields, final) = result, facts
         parts, structure = jax.tree.flatten(observation)
@@ -127,7 +127,7 @@ class GymnaxMarks:
         return structure.unflatten(observations[: len(parts)]), state, *outcome, info
 
 
-def _facts_of_step(env: Any, result: Any, given: dict[str, Any]) -> tuple[list[Any], Any] | None:
+def facts_of_step(env: Any, result: Any, given: dict[str, Any]) -> tuple[list[Any], Any] | None:
     """A step's STEP_FIELDS, and its observation before any reset; None if the env has an interface of its own."""
     params = env.default_params if given.get("params") is None else given["params"]
     state, action, limit = given.get("state"), given.get("action"), getattr(params, "max_steps_in_episode", None)

@@ -56,7 +56,8 @@ OF_LANGUAGE = (
 
 def expect_no_experiments(feed: Feed) -> None:
     kinds = experiments.AfterOtherEpisodes, experiments.Reseeding, experiments.OtherActions, experiments.Failure
-    feed.expect("that takes rldiag.check_env", *kinds, experiments.Signals, experiments.LastMoves, applies=False)
+    more = experiments.Signals, experiments.LastMoves, experiments.KeyUse, experiments.ParameterUse
+    feed.expect("that takes rldiag.check_env", *kinds, *more, applies=False)
 
 
 def expect_other_worlds(feed: Feed) -> None:

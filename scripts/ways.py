@@ -23,10 +23,13 @@ EVIDENCE = {
     "TableUpdates IntegerTable WrongRows",
     "A language model": "Labels Completions Probabilities Advantages Signal SideTerm FirstRatio LaterRatio "
     "PolicyGradient Entropy Loss OptimiserStep Accumulation Weights Finiteness",
+    "A JAX loop": "Rollout LogProbs Targets BlankRows Formula Overrun PolicyRows LossObservations ResetRows Loss "
+    "TargetGradient Weights TargetNetwork Finiteness PolicyGradient Entropy CriticFit NextValue ActorObjective "
+    "ActionUse ObjectiveCoverage RecomputedOutputs",
     "check(model)": f"{_OF_AN_ENV} {_OF_BUFFERS}",
     "check_eval": f"{_OF_PREDICT} EnvPair",
     "check_env": f"{_OF_AN_ENV} Inputs EnvFiniteness Reseeding OtherActions AfterOtherEpisodes Failure Reuse Signals "
-    "Neighbours EpisodeStart ApiTest LastMoves",
+    "Neighbours EpisodeStart ApiTest LastMoves KeyUse ParameterUse",
     "check_rollout": "Rollout",
     "Log files": "Run",
 }

@@ -24,6 +24,7 @@ TARGET_NOT_DETACHED = Fault(
     "loss terms",
     harm="The loss falls by moving the target too, so values spread backwards in time and can settle on wrong ones.",
     fix="compute the target under torch.no_grad(), or use target.detach() and advantage.detach() in the loss",
+    fix_in_jax="compute the target and the advantage outside the loss, or wrap them in jax.lax.stop_gradient",
     unless="you use residual gradients on purpose",
     notebook="10_the_update",
     within="in",

@@ -16,6 +16,7 @@ PARAMETERS_NOT_TRAINED = Fault(
     harm="That part of the network stays as it was made, however long the run.",
     fix="make the optimiser from the parameters of the network that the loss uses, after all its layers exist, and "
     "call zero_grad(), backward() and step() in that order",
+    fix_in_jax="keep what the update returns, and pass it to the next: state = state.apply_gradients(grads=grads)",
     unless="you froze those weights on purpose: then call requires_grad_(False) on them",
     notebook="10_the_update",
     within="for",
@@ -33,12 +34,17 @@ TARGET_NETWORK_STALE = Fault(
     "target networks",
     harm="Every bootstrap comes from the initial random weights, so rewards never propagate back to earlier steps.",
     fix="copy the weights at an interval, as with target.load_state_dict(online.state_dict()), or use a soft update",
+    fix_in_jax="replace the target's weights at an interval, with optax.incremental_update(weights, target, tau)",
     unless="it is updated by code that ran outside the watch",
     notebook="10_the_update",
     within="in",
 )
-INTERVAL_TO_COME = replace(TARGET_NETWORK_STALE, severity="note", fix="lower target_update_interval, or train longer")
-COPY_TO_COME = replace(TARGET_NETWORK_STALE, severity="note", fix="see that the copy is reached, or train for longer")
+INTERVAL_TO_COME = replace(
+    TARGET_NETWORK_STALE, severity="note", fix="lower target_update_interval, or train longer", fix_in_jax=""
+)
+COPY_TO_COME = replace(
+    TARGET_NETWORK_STALE, severity="note", fix="see that the copy is reached, or train for longer", fix_in_jax=""
+)
 TARGET_NETWORK_ALIASED = Fault(
     "target-network-aliased",
     "warning",
@@ -94,6 +100,8 @@ def examine(run: Weights, ledger: Ledger) -> None:
             cause = "their gradients are cleared between backward() and step()"
         elif unmoved[0].idle_optimiser is not None:
             cause, blamed = "the optimiser that holds them never steps", unmoved[0].idle_optimiser
+        elif run.is_functional:
+            cause = "every loss is given the same weights as the first"
         else:
             cause = "they aren't in any optimiser that steps"
         _enter(ledger, "weights get gradients, but are never updated,", unmoved, cause, blamed)

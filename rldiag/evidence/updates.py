@@ -117,6 +117,7 @@ class Weights:
     weights: list[Weight]
     optimisers: list[Optimiser]
     losses: int  # that were traced
+    is_functional: bool = False  # an update returns new weights, as in JAX, and no optimiser holds any
 
 
 @dataclass

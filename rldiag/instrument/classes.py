@@ -95,7 +95,8 @@ class _BuildAndTell(partial):
 
 def _class_being_defined(frame: FrameType) -> tuple[str, set[str]]:
     """The name of the class whose statement this frame is running, and those of the functions in its body."""
-    bodies = [body for body in _bodies_in(frame.f_code) if body.co_firstlineno <= (frame.f_lineno or 0)]
+    line = frame.f_lineno or 0  # Each look at it walks the whole module's table of lines.
+    bodies = [body for body in _bodies_in(frame.f_code) if body.co_firstlineno <= line]
     if not bodies:
         return "", set()
     return bodies[-1].co_name, {held.co_name for held in bodies[-1].co_consts if isinstance(held, CodeType)}

@@ -1,15 +1,37 @@
 """Replay one compiled call for a learner: pass the marks in it on as that learner's steps and updates."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from rldiag.runtime.learner import Learner
 from rldiag.sources.jax.interpreter import Interpreter, StopReplay
-from rldiag.sources.jax.nodes import Node
-from rldiag.sources.jax.programs import Operation, Site, program_of
+from rldiag.sources.jax.nodes import Node, is_in_a_branch_not_taken
+from rldiag.sources.jax.programs import CannotReplay, Operation, Site, program_of
+from rldiag.sources.jax.reader import JaxReader
 from rldiag.sources.updates.windows import Tracing
+
+
+def reader_of(learner: Learner) -> JaxReader:
+    assert learner.jax is not None
+    return learner.jax
+
+
+@contextmanager
+def guarded(learner: Learner) -> Iterator[None]:
+    """End a learner's replays for good at one that can't be made, or at a fault in rldiag."""
+    try:
+        yield
+    except Exception as error:
+        learner.schedule.stop()
+        learner.feed.idle = False
+        reader_of(learner).give_up(
+            f"rldiag can't replay this JAX code: {error}" if isinstance(error, CannotReplay) else ""
+        )
+        if not isinstance(error, CannotReplay):
+            learner.update_crashed(error)
 
 
 class Replay:
@@ -17,11 +39,10 @@ class Replay:
 
     def __init__(self, learner: Learner, after_update: Callable[[], None], loop: Operation | None = None) -> None:
         """Each turn of the training `loop`, if the call has one, ends an update."""
-        assert learner.jax is not None
-        self._learner, self._reader, self._after_update, self._loop = learner, learner.jax, after_update, loop
-        self.turns = 0  # of that loop, that were begun
+        self._learner, self._reader, self._after_update, self._loop = learner, reader_of(learner), after_update, loop
         self._has_steps = False  # the call steps an env
         self._is_past_update = False  # that has been read, though more of its losses are to come
+        self._is_discarded = False  # the loss at hand
 
     def run(self, jaxpr: Any, arguments: Sequence[Any], site: Site) -> list[Node] | None:
         """Returns the nodes of the call's results; None if it stopped early."""
@@ -43,8 +64,12 @@ class Replay:
                 return reader.gymnax.reset(mark, operands, site)
             case "step":
                 return self._step(mark, operands, site)
-            case _ if self._is_past_update:
+            case "weights" if not reader.tape.losses_open and is_in_a_branch_not_taken(operands[0]):
+                self._is_discarded = True
                 return operands
+            case kind if self._is_past_update or self._is_discarded:
+                self._is_discarded &= kind != "gradients"
+                return [Node(one.value, site) for one in operands]  # The weights mustn't seem to be made of outputs.
             case "weights":
                 return self._begin_loss(mark, operands, site)
             case "loss":
@@ -57,7 +82,7 @@ class Replay:
             return
         # With no env step to end an update, each turn of a loop that takes gradients is one.
         if loop is self._loop or not self._learner.log.steps:
-            self.turns, self._is_past_update = self.turns + 1, False
+            self._is_past_update = False
             self._end_update()
 
     def _step(self, mark: Operation, operands: Sequence[Node], site: Site) -> Sequence[Node]:

@@ -18,16 +18,20 @@ BOOTSTRAP_WRONG = Fault(
     unless="",
     notebook=NOTEBOOK,
     within="in",
+    fix_in_jax="take the best action's value, with .max(axis=-1), and the lesser of two critics, row by row",
 )
 OF_THE_TARGET = ("formula-mismatch", "unexplained-mismatch", "input-mismatch")
 NO_VALUE = replace(BOOTSTRAP_WRONG, spoils=OF_THE_TARGET)
 # Beside such a target, the greedy action seems to be the wrong one too.
 WORST_ACTION = replace(BOOTSTRAP_WRONG, spoils=("exploration-wrong",))
 GREATER_TWIN = replace(
-    BOOTSTRAP_WRONG, fix="take torch.min of the two critics", unless="you want optimistic values on purpose"
+    BOOTSTRAP_WRONG,
+    fix="take torch.min of the two critics",
+    fix_in_jax="take jnp.minimum of the two critics",
+    unless="you want optimistic values on purpose",
 )
 SAME_TWIN = replace(BOOTSTRAP_WRONG, unit="uses of two critics", fix="pass one output of each critic to torch.min")
-NOT_TRACED = "no target was seen to be computed from a network's values in torch"
+NOT_TRACED = "no target was seen to be computed from a network's values, in torch or JAX"
 
 
 @check("targets", NextValue, {BOOTSTRAP_WRONG: NOT_TRACED}, takes="all")

@@ -15,6 +15,8 @@ GRADIENT_BLOCKED = Fault(
     "losses",
     harm="A network that should learn from this term gets nothing from it.",
     fix="give the critic the policy's own action, from rsample(), and detach nothing between the policy and the loss",
+    fix_in_jax="give the critic the policy's own action, computed inside the loss from the weights that are "
+    "differentiated, with no stop_gradient between the two",
     unless="",
     notebook=NOTEBOOK,
     within="in",

@@ -25,6 +25,7 @@ RATIO_WRONG = Fault(
     notebook=NOTEBOOK,
     within="in",
     spoils=("clip-wrong", "objective-reversed", "entropy-reversed"),
+    fix_in_jax="compute ratio = jnp.exp(new_log_prob - old_log_prob), with the old one stored as the action was taken",
 )
 OLD_RECOMPUTED = replace(
     RATIO_WRONG, fix="compute the old log-probabilities once, before the first step of the update", spoils=()
@@ -35,6 +36,7 @@ CLIP_WRONG = Fault(
     "losses",
     harm="The policy may run away from the data, or can't undo a step that went the wrong way.",
     fix="maximise torch.min(ratio * advantage, ratio.clamp(1 - eps, 1 + eps) * advantage)",
+    fix_in_jax="maximise jnp.minimum(ratio * advantage, jnp.clip(ratio, 1 - eps, 1 + eps) * advantage)",
     unless="",
     notebook=NOTEBOOK,
     within="in",

@@ -4,6 +4,7 @@ JAX runs a compiled function from Python once, and from a cache in C++ after tha
 call back through Python, and compiles nothing. So a call costs nothing while nobody asks to see it.
 """
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -72,6 +73,7 @@ class CallListener(Protocol):
 _originals: dict[str, Callable[..., Any]] = {}
 _listeners: dict[int, list[CallListener]] = {}  # by thread; the last is that of the innermost watch
 _paused: set[int] = set()  # the threads in which a listener is at work
+_held_back: set[int] = set()  # and those whose calls were kept out of the cache, while each was to be seen
 _placing = threading.Lock()
 
 
@@ -93,10 +95,11 @@ def stop_listening(listener: CallListener, thread: int) -> None:
         if not _listeners:
             for owner, name in HOOKED:
                 setattr(owner, name, _originals[name])
+    see_next_calls()
 
 
 def see_next_calls() -> None:
-    """Have the next call of every compiled function reach the listener."""
+    """Have the next call of every compiled function go through Python, where it is seen and may be cached anew."""
     for name in CACHES:
         getattr(pjit, name).clear()
 
@@ -126,9 +129,19 @@ def _call(*arguments: Any, **params: Any) -> tuple[Any, ...]:
     else:
         with paused():
             results = listener.on_call(call)
-    if call.launched is not None and call.is_cached and not (listener is not None and listener.sees_every_call):
+    if listener is not None and listener.sees_every_call:
+        _held_back.add(threading.get_ident())
+    elif call.launched is not None and call.is_cached:
+        if threading.get_ident() in _held_back:
+            _held_back.discard(threading.get_ident())
+            see_next_calls()
         return call.launched
-    return results, None, None, []  # With no executable to keep, JAX comes back for the next call.
+    return (
+        results,
+        None,
+        None,
+        [],
+    )  # With no executable to keep, JAX comes back through Python until its cache is cleared.
 
 
 def _infer_params(*arguments: Any) -> Any:
@@ -145,3 +158,7 @@ def _vjp(*arguments: Any, **options: Any) -> Any:
         listener.gradient_is_traced()
         return marked_vjp(_originals["vjp"], *arguments, **options)
     return _originals["vjp"](*arguments, **options)
+
+
+if hasattr(os, "register_at_fork"):  # A forked env worker would otherwise replay for nobody.
+    os.register_at_fork(after_in_child=lambda: _paused.update(_listeners))

@@ -63,7 +63,8 @@ class Interpreter:
             return self._listener.on_mark(operation, inputs, site)
         if name in PRINTS or (name == "io_callback" and not operation.equation.outvars):
             return ()
-        if operation.inner and not operation.is_compiled_whole:
+        is_followed = not operation.is_of_env and any(one.is_traced for one in inputs)  # as into a shuffle
+        if operation.inner and (is_followed or not operation.is_compiled_whole):
             inside = site.inside(operation)
             if name in CALLS:
                 return self.run(params[CALLS[name]], inputs, inside)

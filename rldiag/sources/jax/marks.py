@@ -50,9 +50,14 @@ def _compiled_mark(**params: Any) -> Callable[..., Any]:
     return jax.jit(partial(mark_p.bind, **params))
 
 
+def _run_mark(*operands: Any, **params: Any) -> Any:
+    with jax.disable_jit(False):
+        return _compiled_mark(**params)(*operands)
+
+
 mark_p = Primitive(MARK)
 mark_p.multiple_results = True
-mark_p.def_impl(lambda *operands, **params: _compiled_mark(**params)(*operands))
+mark_p.def_impl(_run_mark)
 mark_p.def_abstract_eval(lambda *operands, **_: operands)
 mlir.register_lowering(mark_p, lambda _, *operands, **__: operands)
 ad.primitive_jvps[mark_p] = lambda primals, tangents, **params: (mark_p.bind(*primals, **params), tangents)
@@ -69,7 +74,7 @@ def _marked_tree(kind: Kind, tree: Any) -> Any:
     places = [place for place, leaf in enumerate(leaves) if _holds_floats(leaf)]
     for place, leaf in zip(places, _marked(kind, [leaves[at] for at in places]) if places else (), strict=True):
         leaves[place] = leaf
-    return structure.unflatten(leaves)
+    return jax.tree.unflatten(structure, leaves)
 
 
 def _holds_floats(leaf: Any) -> bool:
@@ -110,7 +115,7 @@ class GymnaxMarks:
         if not (isinstance(result, tuple) and len(result) == 2):
             return result
         parts, structure = jax.tree.flatten(result[0])
-        return structure.unflatten(_marked("reset", parts, _label_of(env, result[0]))), result[1]
+        return jax.tree.unflatten(structure, _marked("reset", parts, _label_of(env, result[0]))), result[1]
 
     def _step(self, env: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with jax.named_scope(ENV_SCOPE):
@@ -123,8 +128,8 @@ class GymnaxMarks:
         marked = _marked("step", [*fields, *parts, *jax.tree.leaves(final)], _label_of(env, observation))
         observations = marked[len(STEP_FIELDS) :]
         if len(result) == 6:
-            info = {**info, "final_observation": structure.unflatten(observations[len(parts) :])}
-        return structure.unflatten(observations[: len(parts)]), state, *outcome, info
+            info = {**info, "final_observation": jax.tree.unflatten(structure, observations[len(parts) :])}
+        return jax.tree.unflatten(structure, observations[: len(parts)]), state, *outcome, info
 
 
 def facts_of_step(env: Any, result: Any, given: dict[str, Any]) -> tuple[list[Any], Any] | None:
@@ -142,7 +147,7 @@ def facts_of_step(env: Any, result: Any, given: dict[str, Any]) -> tuple[list[An
         terminated, truncated = terminated & result[3], result[3] & jnp.logical_not(terminated)
     else:
         return None
-    if jax.tree.structure(final) != jax.tree.structure(result[0]):
+    if len(jax.tree.leaves(final)) != len(jax.tree.leaves(result[0])):
         return None
     fields = jax.tree.leaves(action)[0], result[2], terminated, truncated, state.time, result[1].time, limit  # type: ignore[union-attr]
     return list(map(jnp.asarray, fields)), final

@@ -160,3 +160,12 @@ def unbroadcast(node: Node) -> Node:
     while (node := unmoved(node)).name == "broadcast_in_dim":
         node = node.inputs[0]
     return node
+
+
+def is_in_a_branch_not_taken(node: Node) -> bool:
+    """Whether it is an input of a `cond`'s branch, whose results the first seed throws away.
+
+    Under vmap every branch runs, and JAX stops the gradient at the inputs of each that isn't taken.
+    """
+    node = unmoved(node)
+    return node.name == "select_n" and node.inputs[int(node.inputs[0].value.flat[0]) + 1].name == "stop_gradient"

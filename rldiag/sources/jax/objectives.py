@@ -122,7 +122,7 @@ class JaxObjectives:
         for head in graph.heads:
             if head.grad and head.layer is not None:
                 by_layer.setdefault(head.layer.checksum, []).append(head)
-        found = {}
+        found: dict[Node, acting.ActedOutputs] = {}
         for heads in by_layer.values():
             if (outputs := acting.compare_with_acting(heads, self._tape)) is None:
                 continue

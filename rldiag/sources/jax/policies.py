@@ -47,8 +47,8 @@ def read_surrogate(surrogate: Surrogate, loss: Node) -> PolicyGradient:
         log_ratios=None if log_ratios is None else log_ratios[rows],
         ratio_slope=slope,
         has_old=surrogate.old is not None,
-        ratio_at=ratio and ratio.location(),
-        clip_at=surrogate.clip and surrogate.clip.location(),
+        ratio_at=None if ratio is None else ratio.location(),
+        clip_at=None if surrogate.clip is None else surrogate.clip.location(),
     )
 
 

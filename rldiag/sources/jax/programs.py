@@ -5,6 +5,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from functools import cache, cached_property
+from itertools import takewhile
 from typing import Any
 
 import jax
@@ -129,6 +130,10 @@ class Site:
         self._caller, self._operation, self._line = caller, operation, line
         self._inner: dict[Operation, Site] = {}
 
+    @property
+    def root(self) -> "Site":
+        return self if self._caller is None else self._caller.root
+
     def inside(self, operation: Operation) -> "Site":
         if operation not in self._inner:
             self._inner[operation] = Site(self, operation)
@@ -193,10 +198,11 @@ class Program:
     @cached_property
     def seeds(self) -> tuple[int, ...]:
         """The sizes of the vmaps around a whole training, such as one over seeds; the outermost first."""
-        marks = [one for one in self.walk() if one.name == MARK and one.params["kind"] in ("loss", "step")]
-        shapes = [tuple(size for size, _ in one.params["vmaps"]) for one in marks]
-        shared = [sizes[0] if len(set(sizes)) == 1 else 0 for sizes in zip(*shapes, strict=False)]
-        return tuple(shared[: [*shared, 0].index(0)]) if "loss" in self.marks else ()
+        marks = [one.params for one in self.walk() if one.name == MARK] if "loss" in self.marks else []
+        deepest = {mark["kind"]: mark["vmaps"] for mark in sorted(marks, key=lambda mark: len(mark["vmaps"]))}
+        of_losses = deepest.get("loss", ())
+        pairs = zip(of_losses, deepest.get("step", of_losses), strict=False)
+        return tuple(one.size for one, _ in takewhile(lambda pair: pair[0].size == pair[1].size, pairs))
 
     def training_loop(self, site: Site) -> tuple[Operation, Site] | None:
         """The innermost loop whose every turn collects steps and learns from them, and the site of its body."""

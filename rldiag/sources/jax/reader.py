@@ -52,8 +52,8 @@ class JaxReader(WindowedReader):
         self.targets = JaxTargets(feed, log, self.tape, self._weights, depth >= Depth.TARGETS, outside)
         self.objectives = JaxObjectives(feed, log, self.tape, self.targets)
         self._trained_steps = TrainedStepReader(feed, log) if depth is Depth.EVERYTHING else None
-        self.is_tracing = False
-        self.why_unread = ""  # why replays had to end
+        self.is_tracing = self.has_given_up = False
+        self._why_unread = ""
         self.bootstraps_from_later_rows = False  # of the very arrays that the network acted on
         self._awaits_update, self._saw_every_call = False, True  # since the last update
         self._awaiting_form: Array | None = None  # (N,) the keys of observations that no network has been given yet
@@ -81,9 +81,9 @@ class JaxReader(WindowedReader):
         """Replay no more of this update."""
         self.update.tracing, self.is_tracing = Tracing.PAUSED, False
 
-    def give_up(self) -> None:
-        """Drop a replay that couldn't be finished."""
-        self.is_tracing, self._steps = False, []
+    def give_up(self, why: str) -> None:
+        """Drop a replay that couldn't be finished, with the reason to give for what it would have shown."""
+        self.is_tracing, self.has_given_up, self._why_unread, self._steps = False, True, why, []
         self.tape.clear()
 
     def skip_to(self, updates: int) -> None:
@@ -188,7 +188,7 @@ class JaxReader(WindowedReader):
             [(one, *targets.add_regression(one, loss, turn)) for turn, one in enumerate(graph.regressions)],
             StepSign(),
         )
-        for term in (found[1] for found in (*read.policies, *read.critics)):
+        for term in (*(term for _, term in read.policies), *(term for _, term, _ in read.critics)):
             update.rows[term.site] = update.rows.get(term.site, 0) + round(
                 len(term.keys) * self.gymnax.envs_for_each_followed
             )
@@ -198,7 +198,7 @@ class JaxReader(WindowedReader):
                 self._feed.add(TargetGradient(step, "advantage", term.moves_weights, term.location))
         for regression, _, bootstrap in read.critics:
             if bootstrap is not None:
-                self._weights.note_bootstrap(bootstrap.values, regression.heads, bootstrap.node.location())
+                self._weights.note_bootstrap(bootstrap.values, regression.heads, bootstrap.node.location(), self.count)
                 self.bootstraps_from_later_rows |= not step and self._is_of_later_rows(regression, bootstrap)
         if not update.optimisers and update.traced_losses == 1:
             targets.before_weights_move()
@@ -253,10 +253,9 @@ class JaxReader(WindowedReader):
     def _forget_operations(self) -> None:
         """Keep only the layers' calls since the weights last moved: they may have chosen the next actions."""
         calls = [call for call in self.tape.calls if call.version == self.tape.version and not call.is_in_loss]
-        self.tape.calls.clear()
-        self.tape.calls.extend(call for call in calls if call.clock == self._log.clock)
+        self.tape.calls = dict.fromkeys(call for call in calls if call.clock == self._log.clock)
         self.tape.cut()
-        self._steps, self.tape.on_sum = [], None
+        self._steps, self.tape.stacks, self.tape.on_sum = [], [], None
 
     def _end_window(self) -> None:
         self.is_tracing = self._saw_every_call = False
@@ -269,9 +268,9 @@ class JaxReader(WindowedReader):
 
     def close(self, finished: bool, interval_to_come: int | None) -> None:
         self.is_tracing = False
-        if self.why_unread:
-            self._feed.expect(self.why_unread, *OF_UPDATES)
-            self._feed.expect(self.why_unread + CALL_TO_ADD, Rollout, Targets)
+        if self._why_unread:
+            self._feed.expect(self._why_unread, *OF_UPDATES)
+            self._feed.expect(self._why_unread + CALL_TO_ADD, Rollout, Targets)
         if not self.targets.has_traced_loss:
             return
         with dispatch.paused():

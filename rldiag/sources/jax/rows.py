@@ -83,7 +83,11 @@ class Rows:
     def _recognised(self, node: Node, ids: Array | None) -> Array | None:
         """Add ids for those of its rows that have none, and that hold an observation."""
         is_data = not (node.is_learned or node.grad) and isinstance(node.value, np.ndarray) and node.value.dtype != bool
-        if not is_data or (node.inputs and node.name not in MOVES) or (ids is not None and ids.min() > NO_ROW):
+        if (
+            not is_data
+            or (node.inputs and node.name not in (*MOVES, "jit"))
+            or (ids is not None and ids.min() > NO_ROW)
+        ):
             return ids
         for width in sorted(
             {prod(node.shape[axis:]) for axis in range(len(node.shape) + 1)} & self.observations.widths
@@ -122,8 +126,8 @@ def inner_axes(ids: Array) -> tuple[int, ...]:
 
 def chosen_rows(ids: Array) -> Array:
     """(B,) a place in a flat copy of the array for each row; only for the env's observations, if it has any."""
-    places, inner = np.arange(ids.size).reshape(ids.shape), inner_axes(ids)
-    places = places[tuple(0 if axis in inner else slice(None) for axis in range(ids.ndim))].ravel()
+    every, inner = np.arange(ids.size).reshape(ids.shape), inner_axes(ids)
+    places = every[tuple(0 if axis in inner else slice(None) for axis in range(ids.ndim))].ravel()
     return places[ids.ravel()[places] >= (KNOWN if ids.max() >= KNOWN else 0)]
 
 

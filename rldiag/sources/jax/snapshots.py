@@ -55,6 +55,7 @@ class Snapshots:
         self._counters = Counters(*np.array([0, FIRST_TURN, tries, NO_LIMIT], np.int32))
         self._received: list[Snapshot] = []
         self._compiled = jax.jit(partial(self._run, call.jaxpr), donate_argnums=[place + 1 for place in call.donated])
+        self._compiled.trace(self._counters, *call.arguments)  # so that a fault shows while the original can still run
 
     @property
     def turns(self) -> int:

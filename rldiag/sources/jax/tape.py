@@ -1,7 +1,6 @@
 """Keep the nodes that replays make, find the layers among them, and link them to the program's own arrays."""
 
 import weakref
-from collections import deque
 from collections.abc import Callable, Sequence
 from math import prod
 from typing import Any
@@ -11,13 +10,15 @@ import numpy as np
 
 from rldiag.evidence.arrays import Array
 from rldiag.infer.rows import Observations
-from rldiag.sources.jax.nodes import LayerCall, Node, is_float, unbroadcast, unmoved
+from rldiag.sources.jax.nodes import LayerCall, Node, ancestors, is_float, unbroadcast, unmoved
 from rldiag.sources.jax.programs import LAYERS, STACKING, AnyOperation, Site, on_host
 from rldiag.sources.jax.rows import NO_ROW, Rows, compact
 
 MAX_BYTES = 2**27  # of nodes, beyond which their inputs are let go of, at the next place where that does no harm
-MAX_LAYER_CALLS, MAX_WIDTH = 2**15, 512  # that are kept: those of a wider layer give no value or action
+MAX_LAYER_CALLS = 2**15  # that are kept, the latest
 MAX_CONSTANTS = 256
+SHUFFLES = ("stack", "index", "gather", "transpose")
+WRITES = ("scatter", "dynamic_update_slice")
 NODE_BYTES = 256  # besides its numbers
 NUMBERS_AS_ONE_OPERATION = 2**13  # Computing so many takes as long as the interpreter's own work on one operation.
 
@@ -28,8 +29,8 @@ class Tape:
     def __init__(self, observations: Observations, awaiting_form: Callable[[], Array | None]) -> None:
         """`awaiting_form` gives the (N,) keys of the env's latest observations, once, if no network had them yet."""
         self.rows, self._awaiting_form = Rows(observations), awaiting_form
-        self.calls: deque[LayerCall] = deque(maxlen=MAX_LAYER_CALLS)
-        self.stacks: list[Node] = []  # the outputs of scans, since the last cut
+        self.calls: dict[LayerCall, None] = {}  # of last layers, in order
+        self.stacks: list[Node] = []  # the outputs of scans, in this update
         self.constants: dict[float, None] = {}  # that something was multiplied by
         self.version = 0  # optimiser steps
         self.work = 0.0  # operations in this window, the large ones counted as several
@@ -76,19 +77,29 @@ class Tape:
         """Make a leaf of every node. Each keeps its ids, if those were worked out."""
         for node in self._nodes:
             node.inputs = ()
-        self._nodes, self.stacks, self._bytes = [], [], 0
+        self._nodes, self._bytes = [], 0
         self._links = {key: link for key, link in self._links.items() if link[0]() is not None}
 
     def cut_if_full(self) -> None:
+        """Cut the graph if it is large. The observations in it keep their ids, since a loss may yet take them."""
         if self._bytes > MAX_BYTES and not self.losses_open:
+            for node in self._nodes:
+                if node.is_traced and not node.is_learned:
+                    self.rows.ids_of(node)
+            # A shuffle keeps its inputs, so that an advantage still leads to the line that computed it.
+            shuffles = [node for node in self._nodes if node.is_learned and (node.is_reshape or node.name in SHUFFLES)]
+            kept = [(node, node.inputs) for node in shuffles]
             self.cut()
+            for node, inputs in kept:
+                node.inputs = inputs
+            self._nodes = shuffles
 
     def clear(self) -> None:
         """Forget everything, as a window ends."""
         self.cut()
         self.calls.clear()
         self.rows.clear()
-        self._links, self.work, self.on_sum = {}, 0.0, None
+        self._links, self.stacks, self.work, self.on_sum = {}, [], 0.0, None
         self.losses_open, self.is_backward = 0, False
 
     # Gradients
@@ -122,6 +133,7 @@ class Tape:
         for one in inputs:
             grad, is_learned, is_traced = grad or one.grad, is_learned or one.is_learned, is_traced or one.is_traced
         name, nodes = operation.name, []
+        is_learned &= grad or name not in WRITES  # What a memory holds is data, wherever it came from.
         for place, value in enumerate(values):
             nodes.append(node := Node(value, site, operation, inputs, place))
             node.grad = grad and name != "stop_gradient" and is_float(value.dtype)
@@ -130,7 +142,7 @@ class Tape:
             self._bytes += value.nbytes + NODE_BYTES
         self._nodes += nodes
         if operation is STACKING:
-            self.stacks += nodes
+            self.stacks += [node for node in nodes if len(node.shape) <= 2 + len(self.seeds)]
         elif name in LAYERS:
             self._look_for_layer(nodes[0])
         elif name in ("add", "sub"):
@@ -164,8 +176,13 @@ class Tape:
             product.ids = np.broadcast_to(product.ids, ids.shape)
         product.layer = LayerCall(weights, product, width, self.rows.clock, self.version, self.losses_open > 0)
         product.is_learned = product.is_traced = True
-        if width <= MAX_WIDTH and ids is not None:
-            self.calls.append(product.layer)
+        for earlier in ancestors([data], lambda one: one.is_learned and not one.layer and one.size == data.size):
+            if earlier.layer is not None and earlier.layer.width > 1:  # It was a hidden layer.
+                self.calls.pop(earlier.layer, None)
+        if ids is not None:
+            self.calls[product.layer] = None
+        if len(self.calls) > MAX_LAYER_CALLS:
+            del self.calls[next(iter(self.calls))]
 
     def _data_side(self, product: Node) -> int | None:
         """Which operand is the batch: 0, as in most libraries, or 1. None if this is only a sum within each row."""

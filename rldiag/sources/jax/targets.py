@@ -1,6 +1,7 @@
 """Convert a loss's terms to plain arrays, and tell the reader of targets what a replay shows of the critics."""
 
 from collections.abc import Hashable, Iterable, Iterator
+from math import prod
 from types import FrameType
 
 import jax.numpy as jnp
@@ -60,7 +61,7 @@ class JaxTargets(TargetReader):
 
         numbers = sum(sign * at_rows(part.numbers()) for sign, part in regression.target)
         term = self._term("target", turn, error, regression.prediction, rows, np.asarray(numbers), regression.heads)
-        term.trained = sum(np.abs(at_rows(one)) for one in gradients(loss, as_recorded(*regression.errors))) > 0
+        term.trained = np.any([at_rows(one) for one in gradients(loss, as_recorded(*regression.errors))], axis=0)
         term.moves_weights = any(part.grad for _, part in regression.target)
         self._note_fitted(regression, term)
         sign, whole = max(regression.target, key=lambda pair: (pair[1].is_learned, pair[1].size))
@@ -89,7 +90,7 @@ class JaxTargets(TargetReader):
         changes, source = stages_of(factor)
         term.earlier_stages = [_undone(factor, changes[: count + 1]).ravel()[rows] for count in range(len(changes))]
         term.moves_weights = factor.grad
-        if source.inputs and source.is_learned:
+        if source.operation is not None and source.is_learned:
             self.rollouts.filled_at = self.rollouts.filled_at or source.location()
         if self._gives_targets:
             self.add(term, {})
@@ -218,8 +219,8 @@ class JaxTargets(TargetReader):
         variables, seeds = super()._search_variables(largest), self._tape.seeds
         envs = max((history.envs for history in self._log.histories), default=1)
         for node in self._tape.stacks:
-            if node.is_float and node.shape[1 : 1 + len(seeds)] == seeds and len(node.shape) <= 2 + len(seeds):
-                by_step = node.numbers()[(slice(None), *[0] * len(seeds))].reshape(node.shape[0], -1)[:, :envs]
+            if node.is_float and node.shape[1 : 1 + len(seeds)] == seeds:
+                by_step = node.numbers().reshape(node.shape[0], prod(seeds), -1)[:, 0, :envs]
                 variables.arrays += [NamedArray("", by_step)] if by_step.size <= largest else []
         return variables
 

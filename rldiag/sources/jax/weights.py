@@ -11,6 +11,7 @@ from rldiag.sources.jax.nodes import Node, ancestors, unmoved
 
 # Gradients may be gathered over several losses before a step, so only this many show that no step comes.
 MIN_STILL_LOSSES = 48
+MIN_SPAN = 0.1  # of the run; in a warm-up, the program may compute steps and not take them
 COPY_UNSEEN = "it may be copied at a longer interval, by code that rldiag doesn't read"
 
 
@@ -53,6 +54,8 @@ class Bootstrapping:
     """The last layer of a network that next values come from."""
 
     checksum: int
+    first_update: int
+    updates: int = 0  # from the first that was traced to the last
     is_online: bool = True  # it has always had the weights of a layer that was being fitted
     changed: bool = False
 
@@ -78,10 +81,11 @@ class WeightHistory:
         trained.updates = update - trained.first_update
         self._look_for_nans(line, weights, loss, gradients, step)
 
-    def note_bootstrap(self, heads: Sequence[Node], fitted: Sequence[Node], location: str | None) -> None:
+    def note_bootstrap(self, heads: Sequence[Node], fitted: Sequence[Node], location: str | None, update: int) -> None:
         online = {head.layer.checksum for head in fitted if head.layer}
         for place, call in enumerate(head.layer for head in heads if head.layer):
-            network = self._bootstraps.setdefault((location, place), Bootstrapping(call.checksum))
+            network = self._bootstraps.setdefault((location, place), Bootstrapping(call.checksum, update))
+            network.updates = update - network.first_update
             network.is_online &= call.checksum in online
             network.changed |= call.checksum != network.checksum
 
@@ -113,16 +117,25 @@ class WeightHistory:
         """What became of the weights, after so many updates."""
         weights = []
         for (line, _), trained in self._trained.items():
-            is_judged = trained.losses >= MIN_STILL_LOSSES or trained.updates >= MIN_STILL_LOSSES
+            is_judged = (
+                max(trained.losses, trained.updates) >= MIN_STILL_LOSSES and trained.updates >= MIN_SPAN * updates
+            )
             gradients = max(trained.losses, MIN_STILL_LOSSES) if is_judged and trained.losses else 0
             weights += [
                 Weight(f"a {shape} array", True, False, gradients, None, False, trained.changed, line)
                 for shape in trained.shapes
             ]
-        yield Weights(weights, [], self._finiteness.looked_at)
+        yield Weights(weights, [], self._finiteness.looked_at, is_functional=True)
         for (line, _), one in self._bootstraps.items() if self.is_bootstrapped else ():
             yield TargetNetwork(
-                updates, finished, one.is_online, one.changed, None, interval_to_come, line, copy_to_come=COPY_UNSEEN
+                one.updates,
+                finished,
+                one.is_online,
+                one.changed,
+                None,
+                interval_to_come,
+                line,
+                copy_to_come=COPY_UNSEEN,
             )
 
 

@@ -23,13 +23,13 @@ EVIDENCE = {
     "TableUpdates IntegerTable WrongRows",
     "A language model": "Labels Completions Probabilities Advantages Signal SideTerm FirstRatio LaterRatio "
     "PolicyGradient Entropy Loss OptimiserStep Accumulation Weights Finiteness",
-    "A JAX loop": "Rollout LogProbs Targets BlankRows Formula Overrun PolicyRows LossObservations ResetRows Loss "
+    "JAX": "Rollout LogProbs Targets BlankRows Formula Overrun PolicyRows LossObservations ResetRows Loss "
     "TargetGradient Weights TargetNetwork Finiteness PolicyGradient Entropy CriticFit NextValue ActorObjective "
-    "ActionUse ObjectiveCoverage RecomputedOutputs",
+    "ActionUse ObjectiveCoverage RecomputedOutputs KeyUse ParameterUse",
     "check(model)": f"{_OF_AN_ENV} {_OF_BUFFERS}",
     "check_eval": f"{_OF_PREDICT} EnvPair",
     "check_env": f"{_OF_AN_ENV} Inputs EnvFiniteness Reseeding OtherActions AfterOtherEpisodes Failure Reuse Signals "
-    "Neighbours EpisodeStart ApiTest LastMoves KeyUse ParameterUse",
+    "Neighbours EpisodeStart ApiTest LastMoves",
     "check_rollout": "Rollout",
     "Log files": "Run",
 }
@@ -40,6 +40,7 @@ CANNOT_SHOW = {
     "check(model)": "bootstrap-approximated",
     # A loss doesn't show the dtype in which the rewards were stored.
     "A loop under watch": "bootstrap-rounded",
+    "JAX": "bootstrap-rounded",
     # Nor do plain arrays, which come with no buffer either.
     "check_rollout": "bootstrap-rounded action-mismatch obs-aliased obs-cast-lossy bootstrap-approximated",
 }

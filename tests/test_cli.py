@@ -73,7 +73,7 @@ def test_names_stay_text(tmp_path, name):
 
 def test_every_code_is_explained_and_has_a_notebook():
     codes = [line.split()[1] for line in command("explain").output.splitlines()]
-    assert len(codes) == 97 and {code for case in CASES for code in case.codes} <= set(codes)
+    assert len(codes) == 100 and {code for case in CASES for code in case.codes} <= set(codes)
     for code in codes:
         text = command("explain", code).output
         assert all(f"\n  {label} " in text for label in ("harm", "fix", "unless"))

@@ -1,6 +1,5 @@
 """docs/ways.md ticks a code exactly where that way in judges it: passes it, or finds it, in one of these runs."""
 
-import re
 from functools import partial
 from importlib import import_module
 
@@ -8,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, Calls, passed, small_ppo, verdict
+from helpers import Calls, passed, small_ppo, ticks, verdict
 from loop_maker import audited, fit_values, floats, pole, same_step
 from running import run
 from sb3_contrib import MaskablePPO
@@ -235,14 +234,7 @@ RUNS = {
 }
 
 
-def ticks():
-    """The codes that the page ticks, by way."""
-    lines = re.findall(r"^\|(.*)\|$", (ROOT / "docs/ways.md").read_text(encoding="utf-8"), re.MULTILINE)
-    header, _, *rows = ([cell.strip(" `") for cell in line.split("|")] for line in lines)
-    return {way: {row[0] for row in rows if row[place]} for place, way in enumerate(header) if place}
-
-
-@pytest.mark.parametrize("way", ticks())
+@pytest.mark.parametrize("way", sorted(ticks().keys() - {"JAX"}))  # tests/in_jax has that one.
 def test_a_way_judges_the_codes_that_are_ticked_and_no_others(way, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)

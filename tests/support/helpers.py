@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 from stable_baselines3 import PPO
@@ -55,6 +56,13 @@ class Calls(BaseCallback):
     def _on_training_end(self):
         if self.training_end:
             self.training_end(self)
+
+
+def ticks():
+    """The codes that docs/ways.md ticks, by way."""
+    lines = re.findall(r"^\|(.*)\|$", (ROOT / "docs/ways.md").read_text(encoding="utf-8"), re.MULTILINE)
+    header, _, *rows = ([cell.strip(" `") for cell in line.split("|")] for line in lines)
+    return {way: {row[0] for row in rows if row[place]} for place, way in enumerate(header) if place}
 
 
 def source_at(location):

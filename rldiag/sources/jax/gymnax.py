@@ -58,7 +58,8 @@ class GymnaxSteps:
     def reset(self, mark: Operation, operands: Sequence[Node], site: Site) -> list[Node]:
         """Note a reset's observations, and return the nodes that stand for them."""
         self._last_reset = self._parts(mark, operands, 0)
-        return self._with_ids(mark, operands, 0, self._last_reset, site)
+        self._log.observations.add(self._last_reset, len(next(iter(self._last_reset.values()))))
+        return [*self._with_ids(mark, operands, 0, self._last_reset, site), *operands[len(self._last_reset) :]]
 
     def step(self, mark: Operation, operands: Sequence[Node], site: Site) -> tuple[list[Node], History, Step]:
         """Record a step. Returns the nodes that stand for the mark's results, and what was recorded."""
@@ -130,8 +131,11 @@ class GymnaxSteps:
         ids, leaves = self._tape.rows.new(keys_of(flat(parts, envs)), self._log.clock), []
         for place in range(first, first + len(parts)):
             leaves.append(leaf := Node(operands[place].value, site))
-            places = followed(np.arange(leaf.size).reshape(leaf.shape), place, mark, self._tape.seeds)
-            leaf.ids, leaf.has_ids, leaf.is_traced = np.full(leaf.shape, NO_ROW, np.int32), True, True
-            leaf.ids.reshape(-1)[places.reshape(envs, -1)] = ids[:, None]
+            leaf.has_ids = leaf.is_traced = True
+            # One array that is yet to be repeated for each env is known by its content, once it has been.
+            if all(axes[place] is not None for _, axes in mark.params["vmaps"]):
+                places = followed(np.arange(leaf.size).reshape(leaf.shape), place, mark, self._tape.seeds)
+                leaf.ids = np.full(leaf.shape, NO_ROW, np.int32)
+                leaf.ids.reshape(-1)[places.reshape(envs, -1)] = ids[:, None]
         self._tape.rows.has_recognised = True
         return leaves

@@ -39,7 +39,7 @@ class EnvLabel(NamedTuple):
 
 
 def _batched(axis: Any, operands: Any, axes: Any, *, vmaps: tuple[Mapped, ...], **params: Any) -> tuple[Any, Any]:
-    if any(one is not None for one in axes):
+    if any(one is not None for one in axes):  # Otherwise nothing of it varies along this axis.
         vmaps = (Mapped(axis.size, tuple(axes)), *vmaps)
     return mark_p.bind(*operands, vmaps=vmaps, **params), axes
 
@@ -115,7 +115,10 @@ class GymnaxMarks:
         if not (isinstance(result, tuple) and len(result) == 2):
             return result
         parts, structure = jax.tree.flatten(result[0])
-        return jax.tree.unflatten(structure, _marked("reset", parts, _label_of(env, result[0]))), result[1]
+        # The key shows how many envs are reset, even if all begin alike.
+        keys = jax.tree.leaves(args[:1] or kwargs.get("key"))
+        marked = _marked("reset", [*parts, *keys], _label_of(env, result[0]))
+        return jax.tree.unflatten(structure, marked[: len(parts)]), result[1]
 
     def _step(self, env: Any, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         with jax.named_scope(ENV_SCOPE):

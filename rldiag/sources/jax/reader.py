@@ -255,7 +255,7 @@ class JaxReader(WindowedReader):
         calls = [call for call in self.tape.calls if call.version == self.tape.version and not call.is_in_loss]
         self.tape.calls = dict.fromkeys(call for call in calls if call.clock == self._log.clock)
         self.tape.cut()
-        self._steps, self.tape.stacks, self.tape.on_sum = [], [], None
+        self._steps, self.tape.stacks, self.tape.on_sum, self.tape.has_gradient = [], [], None, False
 
     def _end_window(self) -> None:
         self.is_tracing = self._saw_every_call = False

@@ -32,6 +32,7 @@ class Tape:
         self.calls: dict[LayerCall, None] = {}  # of last layers, in order
         self.stacks: list[Node] = []  # the outputs of scans, in this update
         self.constants: dict[float, None] = {}  # that something was multiplied by
+        self.has_gradient = False  # in this update; so any further constant is the optimiser's
         self.version = 0  # optimiser steps
         self.work = 0.0  # operations in this window, the large ones counted as several
         self.seeds: tuple[int, ...] = ()  # as in `Program`; only the first is read
@@ -115,7 +116,7 @@ class Tape:
         """End its backward pass. What it computed is plain data to any later loss."""
         self.losses_open -= 1
         if not self.losses_open:
-            self.is_backward = False
+            self.is_backward, self.has_gradient = False, True
             for node in (*weights, *self._nodes[self._first_of_loss :]):
                 node.grad = False
 
@@ -150,7 +151,7 @@ class Tape:
                 self._look_for_bias(nodes[0])
             if self.on_sum is not None:
                 self.on_sum(nodes[0])
-        elif name == "mul" and len(self.constants) < MAX_CONSTANTS:
+        elif name == "mul" and len(self.constants) < MAX_CONSTANTS and not self.has_gradient:
             self.constants |= {round(float(one.value), 7): None for one in inputs if one.has_ids and not one.shape}
         return nodes
 

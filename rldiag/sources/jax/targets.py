@@ -70,6 +70,7 @@ class JaxTargets(TargetReader):
         bootstrap = bootstrap_in(whole) if whole.is_learned else None
         nodes: dict[Hashable, LayerCall | None] = {}
         if bootstrap is not None:
+            self.rollouts.filled_at = self.rollouts.filled_at or term.makeup.location
             nodes["value"] = bootstrap.values[0].layer
             others = sum(own * at_rows(part.numbers()) for own, part in regression.target if part is not whole)
             self._read_bootstrap(term, bootstrap, regression, sign, places, others)

@@ -1,0 +1,17 @@
+"""docs/ways.md ticks a code for JAX exactly where one of these runs judges it."""
+
+import gymnax
+from helpers import passed, ticks
+from running import run
+
+import rldiag
+
+RUNS = ("jax_ppo recurrent", "jax_ppo continuous", "jax_q", "jax_soft_actor", "jax_actor_critic")
+
+
+def test_the_ticks_are_those_of_real_runs():
+    judged = {code for command in RUNS for code in passed(run(command).report)} - {"bootstrap-rounded"}
+    judged |= passed(rldiag.check_env(gymnax.make("CartPole-v1"), steps=200)) - ticks()["check_env"]
+    ticked, of_the_env = ticks()["JAX"], ticks()["check_env"]
+    assert ticked <= judged, sorted(ticked - judged)
+    assert judged <= ticked | of_the_env, sorted(judged - ticked - of_the_env)

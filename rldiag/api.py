@@ -49,7 +49,7 @@ def watch(
 ) -> AbstractContextManager[Recording]:
     """Record what an SB3 model's env does, and what the model stores, logs and predicts, within a `with`.
 
-    With no model, it audits the hand-written torch loop in the block, and each SB3 model that is used there.
+    With no model, it audits the hand-written loop in the block, and each SB3 model that is used there.
     Evaluations are recognised by themselves; `eval_env` says outright that an env's steps are evaluation's.
     Every row of SB3's buffers is checked, and a loop's updates at widening intervals. `budget_mb` bounds what is kept
     for `step_through`.

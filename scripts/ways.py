@@ -40,7 +40,8 @@ CANNOT_SHOW = {
     "check(model)": "bootstrap-approximated",
     # A loss doesn't show the dtype in which the rewards were stored.
     "A loop under watch": "bootstrap-rounded",
-    "JAX": "bootstrap-rounded",
+    # Nor does JAX keep a gradient from one loss to the next. A row's own value is allowed for only on a simulator.
+    "JAX": "bootstrap-rounded gradients-not-cleared bootstrap-approximated",
     # Nor do plain arrays, which come with no buffer either.
     "check_rollout": "bootstrap-rounded action-mismatch obs-aliased obs-cast-lossy bootstrap-approximated",
 }

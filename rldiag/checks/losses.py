@@ -106,6 +106,8 @@ def examine_gradients(step: Accumulation, ledger: Ledger) -> None:
 @check("update", Weights, [GRADIENTS_NOT_CLEARED])
 def examine_optimisers(run: Weights, ledger: Ledger) -> None:
     """Keep one optimiser's cleared gradients from passing for those of another, whose steps weren't compared."""
+    if run.is_functional:
+        ledger.skip([GRADIENTS_NOT_CLEARED], "JAX keeps no gradient from one loss to the next", applies=False)
     for optimiser in run.optimisers:
         if optimiser.steps > MAX_UNCOMPARED_STEPS and not optimiser.compared_steps:
             if not ledger.has_found(GRADIENTS_NOT_CLEARED):

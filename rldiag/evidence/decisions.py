@@ -69,4 +69,4 @@ class RecomputedOutputs:
     acted: Array
     in_loss: Array
     differs: Array  # by more than rounding
-    location: str | None  # of the recurrent layer
+    location: str | None  # where the loss calls the network

@@ -124,12 +124,12 @@ def test_the_two_endings_of_an_env_with_one_flag_are_told_apart():
 
         weights = carry[0]
         last, (seen, rewards, dones, following) = jax.lax.scan(act, carry[1], jax.random.split(key, 32))
-        targets = rewards + 0.9 * (1 - dones) * (following @ weights)[..., 0]
-        gradient = jax.grad(lambda weights: jnp.mean(((seen @ weights)[..., 0] - targets) ** 2))(weights)
+        targets = rewards + 0.9 * (1 - dones) * jnp.cos(following) @ weights
+        gradient = jax.grad(lambda weights: jnp.mean((jnp.cos(seen) @ weights - targets) ** 2))(weights)
         return (weights - 0.1 * gradient, last), None
 
     with rldiag.watch() as recording:
         keys = jax.random.split(jax.random.key(0), 8)
-        jax.lax.scan(update, (jnp.ones((1, 1)), jax.vmap(env.reset)(keys)), keys)
+        jax.lax.scan(update, (jnp.ones(1), jax.vmap(env.reset)(keys)), keys)
     report = rldiag.check(recording)
     assert report.codes == {"truncation-as-termination"} and "termination-bootstrapped" in passed(report)

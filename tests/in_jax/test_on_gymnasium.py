@@ -28,6 +28,8 @@ def test_the_equations_say_what_the_next_value_is_and_what_is_minimised():
     [
         ("jax_q", "truncation-as-termination", "truncation-as-termination", "# targets"),
         ("jax_q", "termination-bootstrapped", "termination-bootstrapped", "# targets"),
+        ("jax_q two-steps", "nstep-crosses-boundary", "nstep-crosses-boundary", "# targets"),
+        ("jax_actor_critic", "autoreset-step-stored", "autoreset-step-stored", "# advantages"),
         ("jax_q", "own-row", "input-mismatch", "# targets"),
         ("jax_q", "formula-mismatch", "formula-mismatch", "# targets"),
         ("jax_q", "bootstrap-wrong", "bootstrap-wrong", "# best"),
@@ -53,10 +55,19 @@ def test_a_fault_is_named_at_its_line(program, switch, code, line):
     assert not any(word in finding(ran.report, code).details["fix"] for word in ("torch", "detach", "dim=", "backward"))
 
 
-def test_a_soft_actor_is_read_with_its_twins_and_its_temperature():
-    report = run("jax_soft_actor").report
+@pytest.mark.parametrize("style", [(), ("logpdf",)])
+def test_a_soft_actor_is_read_with_its_twins_and_its_temperature(style):
+    report = run("jax_soft_actor", *style).report
     assert report.ok and report.algorithm["next value"].text == "V(s′) = min_i Q′_i(s′, a′) − 0.2 log π(a′|s′)"
+
+
+def test_a_deterministic_actor_is_ok():
     assert run("jax_soft_actor", "deterministic").report.ok
+
+
+def test_rows_that_only_pad_a_batch_are_left_out():
+    assert run("jax_actor_critic", "padded").report.ok
+    assert run("jax_actor_critic", "padded", "dones-shifted").report.codes == {"dones-shifted"}
 
 
 def test_advantages_in_numpy_with_evaluations_in_between():

@@ -70,11 +70,13 @@ def test_a_fault_is_named_at_its_line(switches, code, line):
 
 @pytest.mark.parametrize(
     ("switch", "cause"),
-    [("recurrent-state-mismatch", "at other steps"), ("recurrent-state-mismatch-empty", "begins from")],
+    [("recurrent-state-mismatch", "at other steps"), ("recurrent-state-mismatch-last", "begins from")],
 )
 def test_a_recurrent_network_is_compared_with_what_it_acted_on(switch, cause):
-    report = run("jax_ppo", "recurrent", switch).report
-    assert report.codes == {"recurrent-state-mismatch"}
+    ran = run("jax_ppo", "recurrent", switch)
+    report = ran.report
+    assert report.codes == {"recurrent-state-mismatch"} and "targets" in report.examined
+    assert "agent.apply(weights, memory, batch" in ran.line("recurrent-state-mismatch")
     assert cause in finding(report, "recurrent-state-mismatch").details["cause"]
 
 

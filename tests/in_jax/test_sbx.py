@@ -39,7 +39,8 @@ def test_checking_a_model_leaves_its_weights_and_its_keys(name):
 
 
 def test_a_model_that_was_compiled_before_the_watch_is_read_all_the_same():
-    model, twin = make("PPO").learn(128), make("PPO").learn(128).learn(128)
+    twin = make("PPO").learn(128).learn(128)  # Each is seeded as it is made, and shuffles with NumPy's generator.
+    model = make("PPO").learn(128)
     with rldiag.watch(model) as recording:
         model.learn(128)
     assert "update" in rldiag.check(recording).examined and state_of(model) == state_of(twin)

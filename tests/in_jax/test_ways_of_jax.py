@@ -6,11 +6,19 @@ from running import run
 
 import rldiag
 
-RUNS = ("jax_ppo recurrent", "jax_ppo continuous", "jax_q", "jax_soft_actor", "jax_actor_critic")
+RUNS = (
+    "jax_ppo recurrent",
+    "jax_ppo continuous",
+    "jax_q two-steps",
+    "jax_q two-steps discount-mismatch",
+    "jax_soft_actor",
+    "jax_actor_critic autoreset-step-stored",
+)
 
 
 def test_the_ticks_are_those_of_real_runs():
-    judged = {code for command in RUNS for code in passed(run(command).report)} - {"bootstrap-rounded"}
+    reports = [run(command).report for command in RUNS]
+    judged = {code for report in reports for code in passed(report) | report.codes} - {"bootstrap-rounded"}
     judged |= passed(rldiag.check_env(gymnax.make("CartPole-v1"), steps=200)) - ticks()["check_env"]
     ticked, of_the_env = ticks()["JAX"], ticks()["check_env"]
     assert ticked <= judged, sorted(ticked - judged)

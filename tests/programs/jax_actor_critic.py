@@ -16,12 +16,12 @@ def forward(weights, observations):
 
 
 @jax.jit
-def update(weights, observations, actions, advantages, returns):
+def update(weights, observations, actions, advantages, returns, is_real):
     def loss(weights):
         log_probs, values = forward(weights, observations)
         chosen = log_probs[jnp.arange(len(actions)), actions]
         weighting = returns - values if on("target-not-detached") else advantages
-        return jnp.mean(-chosen * weighting) + 0.25 * jnp.mean((returns - values) ** 2)  # loss
+        return jnp.mean(is_real * (0.25 * (returns - values) ** 2 - chosen * weighting))  # loss
 
     rate = -0.01 if on("objective-reversed") else 0.01
     return jax.tree.map(lambda one, gradient: one - rate * gradient, weights, jax.grad(loss)(weights))
@@ -37,8 +37,9 @@ def evaluate(weights, env):
 def main():
     jax.clear_caches()  # The switches are read as the functions are traced.
     rng, for_evaluation = np.random.default_rng(0), gym.make("CartPole-v1")
+    mode = "NextStep" if on("autoreset-step-stored") else "SameStep"
     envs = gym.vector.SyncVectorEnv(
-        [lambda: gym.make("CartPole-v1", max_episode_steps=number("limit", 20))] * ENVS, autoreset_mode="SameStep"
+        [lambda: gym.make("CartPole-v1", max_episode_steps=number("limit", 20))] * ENVS, autoreset_mode=mode
     )
     shapes = {"body": (4, 16), "bias": (16,), "policy": (16, 2), "value": (16,)}
     weights = {name: jnp.asarray(rng.normal(0, 0.4, shape), jnp.float32) for name, shape in shapes.items()}
@@ -50,7 +51,8 @@ def main():
             actions = (log_probs + rng.gumbel(size=log_probs.shape)).argmax(-1)
             following, rewards, terminated, truncated, info = envs.step(actions)
             for env in np.flatnonzero(truncated & ~terminated & (not on("truncation-as-termination"))):
-                rewards[env] += DISCOUNT * float(forward(weights, info["final_obs"][env][None])[1][0])
+                final = info.get("final_obs", following)[env]
+                rewards[env] += DISCOUNT * float(forward(weights, final[None])[1][0])
             rows.append((observations, actions, rewards, terminated | truncated, values))
             observations = following
         seen, actions, rewards, dones, values = map(np.array, zip(*rows, strict=True))
@@ -60,9 +62,13 @@ def main():
         for row in reversed(range(STEPS)):
             error = rewards[row] + DISCOUNT * next_values[row] * ~dones[row] - values[row]
             advantages[row] = later = error + DISCOUNT * TRACE * ~dones[row] * later  # advantages
-        weights = update(
-            weights, seen.reshape(-1, 4), actions.ravel(), advantages.ravel(), (advantages + values).ravel()
+        batch = (
+            seen.reshape(-1, 4),
+            *(one.ravel() for one in (actions, advantages, advantages + values, 1 + 0 * values)),
         )
+        if on("padded"):
+            batch = [np.concatenate([one, np.zeros_like(one)]) for one in batch]
+        weights = update(weights, *batch)
         if on("evaluates") and count % 4 == 0:
             evaluate(weights, for_evaluation)
     return weights

@@ -141,7 +141,7 @@ def make_train():
         steps["advantage"] = (advantages - advantages.mean()) / (advantages.std() + 1e-8) if is_first else advantages
         if on("prints"):
             jax.debug.print("mean reward {}", steps["reward"].mean())
-        memory = 0 * first_memory if on("recurrent-state-mismatch-empty") else first_memory
+        memory = acting[0] if on("recurrent-state-mismatch-last") else first_memory
         return (learn(learner, memory, steps, key), acting), steps["done"].sum()
 
     def begin(key):

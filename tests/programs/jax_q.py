@@ -35,14 +35,14 @@ def make_network(inputs, actions):
 
 def td_loss(online, lagging, batch):
     """`online` and `lagging` give the values of a batch's actions."""
-    observations, actions, rewards, following, dones = batch
+    observations, actions, rewards, following, dones, discounts = batch
     next_values = (online if on("target-not-detached") else lagging)(observations if on("own-row") else following)
     if on("double"):
         best = jnp.take_along_axis(next_values, online(following).argmax(-1)[:, None], -1)[:, 0]
     else:
         best = next_values.min(-1) if on("bootstrap-wrong") else next_values.max(-1)  # best
     goes_on = 1 if on("termination-bootstrapped") else 1 - dones
-    targets = (0 if on("formula-mismatch") else rewards) + DISCOUNT * goes_on * best  # targets
+    targets = (0 if on("formula-mismatch") else rewards) + discounts * goes_on * best  # targets
     if on("one-hot"):
         values = (online(observations) * jax.nn.one_hot(actions, next_values.shape[-1])).sum(-1)
     else:
@@ -125,17 +125,27 @@ def main():
     def shown(observation):
         return np.eye(16, dtype=np.float32)[observation] if on("lake") else observation
 
-    observation, _ = env.reset(seed=0)
+    (observation, _), was_over = env.reset(seed=0), False
     for step in range(number("steps", 400)):
         action = int(agent.values(shown(observation)[None]).argmax())
         action = int(rng.integers(actions)) if rng.random() < 0.7 else action
         following, reward, terminated, truncated, _ = env.step(action)
         done = terminated or (truncated and on("truncation-as-termination"))
-        memory.append((shown(observation), action, np.float32(reward), shown(following), np.float32(done)))
+        row = [shown(observation), action, np.float32(reward), shown(following), np.float32(done), np.float32(DISCOUNT)]
+        if on("two-steps") and memory and (not was_over or on("nstep-crosses-boundary")):
+            memory[-1][2:] = (
+                memory[-1][2] + DISCOUNT * row[2],
+                *row[3:5],
+                np.float32(DISCOUNT ** (1 if on("discount-mismatch") else 2)),
+            )
+        memory.append(row)
+        was_over = terminated or truncated
         observation = env.reset()[0] if terminated or truncated else following
         if step >= 100 and step % 2 == 0:
             agent.update(
-                tuple(map(np.array, zip(*(memory[row] for row in rng.integers(len(memory), size=BATCH)), strict=True)))
+                tuple(
+                    map(np.array, zip(*(memory[row] for row in rng.integers(len(memory) - 1, size=BATCH)), strict=True))
+                )
             )
         if step % 50 == 0:
             agent.copy()

@@ -28,6 +28,7 @@ class Actor(nn.Module):
         log_stds = nn.Dense(1)(hidden).clip(-3, 1)
         raw = means + jnp.exp(log_stds) * jax.random.normal(key, means.shape)
         density = -0.5 * jnp.square((raw - means) / jnp.exp(log_stds)) - log_stds - 0.9189385
+        density = jax.scipy.stats.norm.logpdf(raw, means, jnp.exp(log_stds)) if on("logpdf") else density
         return 2 * jnp.tanh(raw), (density - jnp.log(2 * (1 - jnp.tanh(raw) ** 2) + 1e-6)).sum(-1)
 
 

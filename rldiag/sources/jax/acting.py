@@ -89,4 +89,5 @@ def recomputed(outputs: ActedOutputs, layer: LayerCall, tape: Tape, step: int) -
     cells = np.arange(len(places)), np.abs(outputs.acted - outputs.in_loss).argmax(axis=1)
     rows = np.unique(clocks, return_inverse=True)[1]
     acted, in_loss = outputs.acted[cells], outputs.in_loss[cells]
-    return RecomputedOutputs(step, rows, places, acted, in_loss, outputs.differs, layer.output.location())
+    location = layer.output.site.line_in_loss() or layer.output.location()
+    return RecomputedOutputs(step, rows, places, acted, in_loss, outputs.differs, location)

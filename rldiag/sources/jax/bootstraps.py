@@ -7,8 +7,8 @@ import numpy as np
 
 from rldiag.evidence.objectives import Choice
 from rldiag.sources.jax.lifting import as_recorded, between, gradients
-from rldiag.sources.jax.nodes import Node, ancestors, heads_behind, since_last_layers, unbroadcast
-from rldiag.sources.jax.rows import Rows, by_row, inner_axes
+from rldiag.sources.jax.nodes import WRITES, Node, ancestors, heads_behind, since_last_layers, unbroadcast
+from rldiag.sources.jax.rows import KNOWN, Rows, by_row, inner_axes
 from rldiag.sources.jax.terms import sign_of_log_probs
 
 MAX_NODES = 1024  # between a one-step target and its networks; a recursion over a rollout has more
@@ -90,9 +90,14 @@ def count_critics(heads: Sequence[Node], rows: Rows) -> int:
 
 
 def takes_actions(head: Node) -> bool:
-    """Whether a critic's input was joined from two arrays, as from an observation and an action."""
-    joins = (node for node in ancestors([head]) if node.name == "concatenate")
-    return head.layer is not None and head.layer.width == 1 and any(len(join.inputs) == 2 for join in joins)
+    """Whether a critic's input joins an observation to something else, which is stored or comes from a policy."""
+    if head.layer is None or head.layer.width > 1:
+        return False
+    for join in (node for node in ancestors([head], lambda one: one.name not in WRITES) if node.name == "concatenate"):
+        kinds = {(part.is_learned, part.ids is not None and part.ids.max() >= KNOWN) for part in join.inputs}
+        if len(kinds) > 1:
+            return True
+    return False
 
 
 def temperature_in(output: Node, heads: Sequence[Node]) -> tuple[float, Node] | None:

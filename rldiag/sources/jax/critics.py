@@ -28,7 +28,7 @@ def read_regression(regression: Regression, loss: Node, policy_scale: float, row
     reading.is_squared = np.allclose(near, far, rtol=SAME_PUSH, atol=0)
     if np.isfinite(policy_scale) and reading.is_squared:
         reading.coefficient = float(np.mean(near)) / 2 / policy_scale
-    reading.takes_actions = takes_actions(heads[0])
+    reading.takes_actions = bool(np.isnan(policy_scale)) and takes_actions(heads[0])
     widest = max(heads, key=lambda head: head.size)
     if widest.layer is not None and widest.layer.width > 1:
         reading.action_choice = choice_among(regression.prediction, [widest], rows)

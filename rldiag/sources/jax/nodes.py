@@ -22,6 +22,7 @@ MOVES: dict[str, int | None] = {
     **dict.fromkeys(("concatenate", "stack")),
     "dynamic_update_slice": 2,
 }
+WRITES = {"dynamic_update_slice": 1, "scatter": 2}  # each with the place of the operand that is written
 _serials = count()
 
 

@@ -74,6 +74,16 @@ class Operation:
         frames = (frame for frame in (traceback.frames if traceback else ()) if is_users_file(frame.file_name))
         return next((line_in_words(frame.file_name, frame.line_num) for frame in frames), None)
 
+    @cached_property
+    def line_in_loss(self) -> str | None:
+        """The outermost of the user's below `jax.grad`, if that was running: the loss's own line."""
+        traceback, line = self.equation.source_info.traceback, None
+        for frame in traceback.frames if traceback else ():
+            if frame.function_name.endswith("value_and_grad_f"):
+                return line
+            line = line_in_words(frame.file_name, frame.line_num) if is_users_file(frame.file_name) else line
+        return None
+
     def in_jax(self, *operands: Any) -> list[Any]:
         primitive = self.equation.primitive
         results = primitive.bind(*operands, **primitive.get_bind_params(self.params))
@@ -143,6 +153,12 @@ class Site:
         if self._caller is None or self._operation is None:
             return self._line
         return self._operation.line or self._caller.location()
+
+    def line_in_loss(self) -> str | None:
+        """The line of a loss at which these calls begin, if they do in one."""
+        if self._caller is None or self._operation is None:
+            return None
+        return self._caller.line_in_loss() or self._operation.line_in_loss
 
 
 class Program:

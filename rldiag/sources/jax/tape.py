@@ -10,15 +10,14 @@ import numpy as np
 
 from rldiag.evidence.arrays import Array
 from rldiag.infer.rows import Observations
-from rldiag.sources.jax.nodes import LayerCall, Node, ancestors, is_float, unbroadcast, unmoved
+from rldiag.sources.jax.nodes import WRITES, LayerCall, Node, ancestors, is_float, unbroadcast, unmoved
 from rldiag.sources.jax.programs import LAYERS, STACKING, AnyOperation, Site, on_host
-from rldiag.sources.jax.rows import NO_ROW, Rows, compact
+from rldiag.sources.jax.rows import KNOWN, NO_ROW, Rows, compact
 
 MAX_BYTES = 2**27  # of nodes, beyond which their inputs are let go of, at the next place where that does no harm
 MAX_LAYER_CALLS = 2**15  # that are kept, the latest
 MAX_CONSTANTS = 256
 SHUFFLES = ("stack", "index", "gather", "transpose")
-WRITES = ("scatter", "dynamic_update_slice")
 NODE_BYTES = 256  # besides its numbers
 NUMBERS_AS_ONE_OPERATION = 2**13  # Computing so many takes as long as the interpreter's own work on one operation.
 
@@ -164,17 +163,13 @@ class Tape:
         if (ids := self.rows.ids_of(data)) is None and data.value.any():
             self._adopt(data, _input_width(product, side))
         weights.ids, weights.has_ids = None, True
-        if (
-            (ids := self.rows.ids_of(product)) is not None
-            and has_batches
-            and ids.shape[: len(self.seeds)] == self.seeds
-        ):
-            first = (0,) * len(self.seeds)
-            product.ids = np.full(
-                np.broadcast_shapes(compact(ids).shape, (*self.seeds, *[1] * (ids.ndim - len(first)))), NO_ROW, np.int32
-            )
-            product.ids[first] = compact(ids)[first]
-            product.ids = np.broadcast_to(product.ids, ids.shape)
+        if (ids := self.rows.ids_of(product)) is not None:
+            if weights.grad and data.is_learned and not data.grad and data.name != "concatenate":
+                # It is a stored memory, which mustn't outrank the observations that it is about to meet.
+                ids = np.where(compact(ids) >= KNOWN, compact(ids) - KNOWN, compact(ids))
+            if has_batches and product.shape[: len(self.seeds)] == self.seeds:
+                ids = _of_first_seed(compact(ids), self.seeds)
+            product.ids = np.broadcast_to(ids, product.shape)
         product.layer = LayerCall(weights, product, width, self.rows.clock, self.version, self.losses_open > 0)
         product.is_learned = product.is_traced = True
         for earlier in ancestors([data], lambda one: one.is_learned and not one.layer and one.size == data.size):
@@ -225,6 +220,13 @@ class Tape:
                 bias.ids, bias.has_ids = None, True
                 call.output, call.has_bias, total.layer = total, True, call
                 self.rows.ids_of(total)
+
+
+def _of_first_seed(ids: Array, seeds: tuple[int, ...]) -> Array:
+    """The same ids, with none for any seed but the first. The seeds' axes come first."""
+    first, kept = (0,) * len(seeds), np.full((*seeds, *ids.shape[len(seeds) :]), NO_ROW, np.int32)
+    kept[first] = ids[first]
+    return kept
 
 
 def _inputs_of(call: LayerCall) -> int:

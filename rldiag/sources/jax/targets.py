@@ -54,23 +54,25 @@ class JaxTargets(TargetReader):
 
     def add_regression(self, regression: Regression, loss: Node, turn: int) -> tuple[LossTerm, Bootstrap | None]:
         """Keep a critic's term, the `turn`-th of its loss. Returns it as arrays, and its bootstrap if it has one."""
-        error, rows = regression.errors[0], regression.rows
+        error, pushes = regression.errors[0], gradients(loss, as_recorded(*regression.errors))
+        is_trained = np.any([one.ravel() for one in pushes], axis=0)
+        rows = regression.rows = self._without_padding(regression.prediction, regression.rows, is_trained)
 
         def at_rows(numbers: Array) -> Array:
             return np.broadcast_to(numbers, error.shape).ravel()[rows]
 
         numbers = sum(sign * at_rows(part.numbers()) for sign, part in regression.target)
         term = self._term("target", turn, error, regression.prediction, rows, np.asarray(numbers), regression.heads)
-        term.trained = np.any([at_rows(one) for one in gradients(loss, as_recorded(*regression.errors))], axis=0)
+        term.trained = is_trained[rows]
         term.moves_weights = any(part.grad for _, part in regression.target)
         self._note_fitted(regression, term)
         sign, whole = max(regression.target, key=lambda pair: (pair[1].is_learned, pair[1].size))
         term.makeup = Makeup(location=stages_of(whole)[1].location() if sign > 0 and whole.inputs else None)
+        self._note_maker(stages_of(whole)[1])
         places = at_rows(np.arange(whole.size).reshape(whole.shape))
         bootstrap = bootstrap_in(whole) if whole.is_learned else None
         nodes: dict[Hashable, LayerCall | None] = {}
         if bootstrap is not None:
-            self.rollouts.filled_at = self.rollouts.filled_at or term.makeup.location
             nodes["value"] = bootstrap.values[0].layer
             others = sum(own * at_rows(part.numbers()) for own, part in regression.target if part is not whole)
             self._read_bootstrap(term, bootstrap, regression, sign, places, others)
@@ -82,20 +84,33 @@ class JaxTargets(TargetReader):
 
     def add_surrogate(self, surrogate: Surrogate, loss: Node, turn: int) -> LossTerm:
         """Keep a policy's term, the `turn`-th of its loss. Returns it as arrays."""
-        factor, product, rows = surrogate.factors[0], surrogate.products[0], surrogate.rows
+        factor, product = surrogate.factors[0], surrogate.products[0]
+        is_trained = gradients(loss, as_recorded(surrogate.log_probs))[0].ravel() != 0
+        rows = surrogate.rows = self._without_padding(surrogate.log_probs, surrogate.rows, is_trained)
         term = self._term(
             "advantage", turn, product, surrogate.log_probs, rows, factor.numbers().ravel()[rows], surrogate.heads
         )
         term.predictions = surrogate.sign * term.predictions
-        term.trained = gradients(loss, as_recorded(surrogate.log_probs))[0].ravel()[rows] != 0
+        term.trained = is_trained[rows]
         changes, source = stages_of(factor)
         term.earlier_stages = [_undone(factor, changes[: count + 1]).ravel()[rows] for count in range(len(changes))]
         term.moves_weights = factor.grad
-        if source.operation is not None and source.is_learned:
-            self.rollouts.filled_at = self.rollouts.filled_at or source.location()
+        self._note_maker(source)
         if self._gives_targets:
             self.add(term, {})
         return term
+
+    def _without_padding(self, output: Node, rows: Array, is_trained: Array) -> Array:
+        """Leave out the rows that are masked and hold no observation, as those do that give a batch a fixed size."""
+        ids = self._tape.rows.ids_of(output)
+        assert ids is not None
+        is_real = is_trained[rows] | self._log.observations.are_known(self._tape.rows.facts(ids.ravel()[rows]).keys)
+        return rows[is_real] if is_real.any() else rows
+
+    def _note_maker(self, source: Node) -> None:
+        """Take the line of the first sum that a loss's advantages or targets lead back to, for the findings on them."""
+        if source.operation is not None and source.operation.name in ("add", "sub", "select_n"):
+            self.rollouts.filled_at = self.rollouts.filled_at or source.location()
 
     def _term(
         self, role: Role, turn: int, meeting: Node, output: Node, rows: Array, numbers: Array, heads: list[Node]

@@ -8,7 +8,17 @@ import numpy as np
 from rldiag.evidence.arrays import Array
 from rldiag.evidence.updates import Crossing
 from rldiag.sources.jax.lifting import as_recorded, gradients
-from rldiag.sources.jax.nodes import MOVES, Node, ancestors, heads_behind, own_part, since_last_layers, unbroadcast
+from rldiag.sources.jax.nodes import (
+    MOVES,
+    WRITES,
+    Node,
+    ancestors,
+    heads_behind,
+    own_part,
+    since_last_layers,
+    unbroadcast,
+    unmoved,
+)
 from rldiag.sources.jax.rows import Rows, chosen_rows, inner_axes
 
 SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
@@ -165,9 +175,14 @@ class LossGraph:
             return None
         if not any(part.is_learned or unbroadcast(part).size >= len(chosen_rows(ids)) for _, part in target):
             return None  # It keeps an output near to a constant.
-        if any(self._are_actions(part) for _, part in target):
-            return None
+        if any(self._are_actions(part) or self._is_drawn_around(part, prediction) for _, part in target):
+            return None  # It is a Gaussian policy's density.
         return Regression([error], prediction, target, chosen_rows(ids))
+
+    def _is_drawn_around(self, sample: Node, mean: Node) -> bool:
+        """Whether one array was made from the other's own output, for the same rows."""
+        shares_a_head = sample.grad and not set(heads_behind(sample)).isdisjoint(heads_behind(mean))
+        return shares_a_head and np.array_equal(self._rows.ids_of(sample), self._rows.ids_of(mean))  # type: ignore[arg-type]
 
 
 def sign_of_log_probs(node: Node) -> int:
@@ -175,7 +190,7 @@ def sign_of_log_probs(node: Node) -> int:
     own = {one for one in own_part(node) if one.is_learned and one.layer is None and one.grad == node.grad}
     # A square inside a logarithm is no Gaussian's: it corrects for a tanh.
     outer = [one for one in ancestors([node], lambda one: one in own and one.name not in LOGARITHMS) if one in own]
-    squares, names = [one for one in outer if _squared(one) is not None], {one.name for one in own}
+    squares, names = [one for one in outer if _squares_a_distance(one)], {one.name for one in own}
     if not squares and node.name in SUMS:  # A sample's density may be worked out from the noise that it was drawn with.
         noise = ancestors([node], lambda one: one.name in (*SUMS, "mul", "neg") or one.is_reshape)
         squares = [one for one in noise if not one.is_learned and _squared(one) is not None and one.size >= node.size]
@@ -207,6 +222,14 @@ def _squared(node: Node) -> Node | None:
     is_power |= node.name == "pow" and bool((node.inputs[1].value == 2).all())
     is_product = node.name == "mul" and node.inputs[0] is node.inputs[1]
     return node.inputs[0] if node.name == "square" or is_power or is_product else None
+
+
+def _squares_a_distance(node: Node) -> bool:
+    """Whether it is the square of a difference, which may have been scaled. A variance is a square too."""
+    base = _squared(node)
+    while base is not None and base.layer is None and (base.is_reshape or base.name in ("div", "mul", "neg")):
+        base = next((one for one in base.inputs if unmoved(one).name in ("add", "sub")), base.inputs[0])
+    return base is not None and base.layer is None and base.name in ("add", "sub")
 
 
 def _unscaled(node: Node) -> Node:
@@ -246,6 +269,8 @@ def stages_of(numbers: Node) -> tuple[list[tuple[Node, Node]], Node]:
     changes, node = [], numbers
     while node.inputs and node.layer is None:
         arrays = [one for one in node.inputs if unbroadcast(one).size == node.size]
+        if node.name in WRITES:  # Only its last row can be followed, so nothing further can be undone.
+            return changes, stages_of(node.inputs[WRITES[node.name]])[1]
         if node.name in MOVES or node.is_reshape:
             node = node.inputs[0]
         elif node.name in ("add", "sub", "mul", "div", "neg", "max", "min") and len(arrays) == 1 and node.size > 1:

@@ -100,7 +100,7 @@ class Engine(Feed):
         """Run one check on some pieces, and have the recording keep those that show a new fault."""
         batch, comparisons, known = list(pieces.values()), ledger.comparisons, len(ledger.sightings)
         own_location = getattr(batch[0], "location", None) if check.takes == "each" else None
-        ledger.location, ledger.players = own_location or self.location, self.players
+        ledger.location, ledger.players, ledger.clock = own_location or self.location, self.players, self.clock
         try:
             exhibits = self._examiners[check](batch[0] if check.takes == "each" else batch, ledger)
         except Exception as error:
@@ -137,7 +137,7 @@ class Engine(Feed):
         ledger = self._closed_ledger()
         listed = [check for check in self._examiners if check.kind in self._fed or check.kind in ledger.absences]
         spoiled = self._spoiled(listed)
-        findings = [self._by_its_clock(with_agents(finding, self.agents)) for finding in ledger.findings()]
+        findings = [with_agents(finding, self.agents) for finding in ledger.findings()]
         crashed = self._crashed(spoiled, findings)
 
         # Where several checks serve one code, the reason is that of the one that came nearest to examining it.
@@ -173,12 +173,6 @@ class Engine(Feed):
                 outcome.health = health.table_of(self._health)
                 outcome.standouts = health.standouts_of(self._health, outcome.health, findings)
         return outcome
-
-    def _by_its_clock(self, finding: Finding) -> Finding:
-        """Reword "env step" in a finding as this learner counts time: a language model counts optimiser steps."""
-        if "first at" in finding.details:
-            finding.details["first at"] = finding.details["first at"].replace("env step", self.clock)
-        return finding
 
     def _closed_ledger(self) -> Ledger:
         """A copy of the ledger with the checks on all of a kind run too. What comes next can still change those."""

@@ -50,6 +50,7 @@ class Ledger:
     needless: set[Stage] = field(default_factory=set)  # the learner has no such stage, so an OK doesn't wait for it
     absences: dict[type, tuple[bool, str]] = field(default_factory=dict)  # as from `Feed.expect`, which they override
     players: int = 1  # as `Feed.players`
+    clock: str = "env step"  # as `Feed.clock`
     is_jax: bool = False  # as `Feed.is_jax`
     game: Game = field(default_factory=Game)  # what the env's steps show of two players
     next_choices: set[Choice | None] = field(default_factory=set)  # which of the next actions' values targets take

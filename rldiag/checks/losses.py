@@ -68,7 +68,10 @@ def examine_form(loss: Loss, ledger: Ledger) -> None:
         return
     first, second, result = crossing.shapes
     operation = OPERATIONS.get(crossing.operation, crossing.operation)
-    details = {"first at": f"env step {loss.step:,}", "shapes": f"{operation} of {first} and {second} gives {result}"}
+    details = {
+        "first at": f"{ledger.clock} {loss.step:,}",
+        "shapes": f"{operation} of {first} and {second} gives {result}",
+    }
     evidence = pd.DataFrame([{"step": loss.step, "left": str(first), "right": str(second), "result": str(result)}])
     summary = f"shape {first} is broadcast against {second}, so each row of the batch is paired with every other,"
     ledger.found(LOSS_BROADCAST, Sighting(summary, 1, details, evidence, location=crossing.location))
@@ -98,7 +101,7 @@ def examine_gradients(step: Accumulation, ledger: Ledger) -> None:
             f"{backward} added to what the last step had used, in {step.carried} of {counted(step.weights, 'tensors')}"
         )
         evidence = pd.DataFrame([{"step": step.step, "tensors": step.weights, "carried": step.carried}])
-        details = {"first at": f"env step {step.step:,}", "proof": proof}
+        details = {"first at": f"{ledger.clock} {step.step:,}", "proof": proof}
         summary = "the gradient isn't zeroed, so it is added to that of the previous step,"
         ledger.found(GRADIENTS_NOT_CLEARED, Sighting(summary, 1, details, evidence, location=step.backward_at))
 

@@ -55,7 +55,7 @@ def examine(seen: Finiteness, ledger: Ledger) -> None:
             "warm-up",
         )
     if seen.entered is not None:
-        details = {"first at": f"env step {seen.step:,}", "entered": f"in the {seen.entered}: {seen.what}"}
+        details = {"first at": f"{ledger.clock} {seen.step:,}", "entered": f"in the {seen.entered}: {seen.what}"}
         evidence = pd.DataFrame([{"step": seen.step, "entered": seen.entered, "what": seen.what}])
         summary = f"the first NaN or infinity is in the {seen.entered}, at step {seen.step:,},"
         if seen.skipped:

@@ -156,7 +156,7 @@ def examine_rates(steps: Sequence[OptimiserStep], ledger: Ledger) -> None:
     ledger.examined(LEARNING_RATE_NEGATIVE, sum(step.calls for step in steps))
     if negative := [step for step in steps if step.rate < 0]:
         first, ledger.location = negative[0], negative[0].location or ledger.location
-        details = {"first at": f"env step {first.step:,}, with a rate of {brief(first.rate)}"}
+        details = {"first at": f"{ledger.clock} {first.step:,}, with a rate of {brief(first.rate)}"}
         evidence = pd.DataFrame([(step.step, step.rate) for step in negative], columns=["step", "learning_rate"])
         summary = "the learning rate is below zero"
         ledger.found(LEARNING_RATE_NEGATIVE, Sighting(summary, len(negative), details, evidence))

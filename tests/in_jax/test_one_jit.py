@@ -53,6 +53,7 @@ def test_watching_changes_no_bit_of_the_weights(style):
         ("tail-not-bootstrapped", "tail-not-bootstrapped", "# advantage"),
         ("objective-reversed", "objective-reversed", "# clip"),
         ("objective-reversed-step", "objective-reversed", "# clip"),
+        ("gradient-blocked", "gradient-blocked", "nn.Dense(1)"),
         ("ratio-wrong", "ratio-wrong", "# ratio"),
         ("clip-wrong", "clip-wrong", "# clip"),
         ("action-mismatch", "action-mismatch", "# ratio"),

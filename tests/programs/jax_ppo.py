@@ -113,6 +113,7 @@ def make_train():
         if on("clipped-value"):
             clipped = batch["value"] + (values - batch["value"]).clip(-CLIP, CLIP)
             errors = jnp.maximum(errors, jnp.square(clipped - batch["return"]))
+        errors = jnp.zeros(1) if on("gradient-blocked") else errors
         objective = -objective.mean() if on("objective-reversed") else objective.mean()
         return 0.5 * errors.mean() - objective + (0.01 if on("entropy-reversed") else -0.01) * entropy  # total
 

@@ -9,7 +9,7 @@ from rldiag.evidence.objectives import Choice
 from rldiag.sources.jax.lifting import as_recorded, between, gradients
 from rldiag.sources.jax.nodes import WRITES, Node, ancestors, heads_behind, since_last_layers, unbroadcast
 from rldiag.sources.jax.rows import KNOWN, Rows, by_row, inner_axes
-from rldiag.sources.jax.terms import sign_of_log_probs
+from rldiag.sources.jax.surrogates import sign_of_log_probs
 
 MAX_NODES = 1024  # between a one-step target and its networks; a recursion over a rollout has more
 JOINS = ("add", "sub", "mul", "div", "select_n")

@@ -9,8 +9,8 @@ from rldiag.sources.jax.bootstraps import Bootstrap, choice_among, count_critics
 from rldiag.sources.jax.lifting import as_recorded, gradients
 from rldiag.sources.jax.nodes import Node
 from rldiag.sources.jax.policies import actions_used
+from rldiag.sources.jax.regressions import Regression
 from rldiag.sources.jax.rows import Rows
-from rldiag.sources.jax.terms import Regression
 
 TRIED_ERRORS = (1.0, 1e3)  # The second is past the bend of any Huber loss.
 SAME_PUSH = 1e-3  # relative

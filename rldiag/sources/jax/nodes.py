@@ -110,12 +110,16 @@ class LayerCall:
     @cached_property
     def checksum(self) -> int:
         """Equal for layers with the same weights."""
-        return hash(np.asarray(self.weights.value).tobytes())
+        return checksum_of(self.weights)
 
     @cached_property
     def name(self) -> Hashable:
         """The name of its weights if a gradient is taken for them; or else None."""
         return unmoved(self.weights).weight
+
+
+def checksum_of(node: Node) -> int:
+    return hash(node.value.tobytes())
 
 
 def is_float(dtype: Any) -> bool:
@@ -161,6 +165,16 @@ def unbroadcast(node: Node) -> Node:
     while (node := unmoved(node)).name == "broadcast_in_dim":
         node = node.inputs[0]
     return node
+
+
+def base_of_square(node: Node) -> Node | None:
+    """The node whose square this one is, if it is one."""
+    if node.operation is None:
+        return None
+    is_power = node.name == "integer_pow" and node.operation.params["y"] == 2
+    is_power |= node.name == "pow" and bool((node.inputs[1].value == 2).all())
+    is_product = node.name == "mul" and node.inputs[0] is node.inputs[1]
+    return node.inputs[0] if node.name == "square" or is_power or is_product else None
 
 
 def is_in_a_branch_not_taken(node: Node) -> bool:

@@ -22,13 +22,16 @@ from rldiag.infer.surrogates import Sweep
 from rldiag.sources.jax import acting, critics, policies
 from rldiag.sources.jax.bootstraps import Bootstrap
 from rldiag.sources.jax.nodes import Node
+from rldiag.sources.jax.regressions import Regression
+from rldiag.sources.jax.surrogates import Surrogate
 from rldiag.sources.jax.tape import Tape
 from rldiag.sources.jax.targets import JaxTargets
-from rldiag.sources.jax.terms import LossGraph, Regression, Surrogate
+from rldiag.sources.jax.terms import LossGraph
 from rldiag.sources.jax.weights import StepSign
 from rldiag.sources.objectives import matching
 from rldiag.sources.updates.step_log import StepLog
 
+NOT_FITTED = "no loss was seen to fit it to a target"
 FIRST_STUDIES = 2  # of each loss in the first window; later ones have one
 
 
@@ -61,6 +64,7 @@ class JaxObjectives:
         self._feed, self._log, self._tape, self._targets = feed, log, tape, targets
         self.stored_rollout: Callable[[], StoredRollout | None] = lambda: None  # of a framework that declares one
         self.acts_on_its_rows = False  # a loss's rows were traced back to the arrays that the network acted on
+        self.starved: set[int] = set()  # the checksums of the weights that the last loss gave no gradient
         self._networks: dict[Hashable, TrainedNetwork] = {}
         self._has_policy = False  # some loss improves one, or fits action values
         self._waiting: list[Waiting] = []
@@ -145,7 +149,11 @@ class JaxObjectives:
                 self._account_for(one, matching.complete(reading, one.term, self._targets))
             self._feed.add(reading)
         if self._networks:
-            self._feed.add(ObjectiveCoverage([self._with_role(network) for network in self._networks.values()]))
+            networks = [self._with_role(network) for network in self._networks.values()]
+            # A critic that is among a loss's weights, and gets no gradient, is never fitted. Another may yet be.
+            for checksum, line in list(self._targets.unfitted_critics.items())[:1]:
+                networks.append(TrainedNetwork("critic", line, False, checksum in self.starved, NOT_FITTED))
+            self._feed.add(ObjectiveCoverage(networks))
 
     def _account_for(self, one: Waiting, why_unread: str) -> None:
         is_critic = isinstance(one.reading, CriticFit)

@@ -15,7 +15,8 @@ from rldiag.sources.jax.bootstraps import choice_among, count_critics, takes_act
 from rldiag.sources.jax.lifting import as_recorded, between, evaluate, gradients
 from rldiag.sources.jax.nodes import Node, ancestors, own_part, unbroadcast
 from rldiag.sources.jax.rows import Rows, by_row
-from rldiag.sources.jax.terms import LossGraph, Surrogate
+from rldiag.sources.jax.surrogates import Surrogate
+from rldiag.sources.jax.terms import LossGraph
 
 SAME_SHAPE = 1e-2  # relative: how closely a gradient must follow the entropy's
 
@@ -89,7 +90,7 @@ def read_scored_actions(surrogate: Surrogate, rows: Rows) -> Iterator[ActionUse]
     heads = surrogate.heads
     if (
         len(heads) == 1
-        and not _is_gaussian(surrogate)
+        and not surrogate.is_gaussian
         and (used := actions_used(surrogate.log_probs, heads[0], surrogate.sign, rows))
     ):
         yield ActionUse(
@@ -107,7 +108,7 @@ def read_entropy(
         node, pushes = log_std, -gradients(loss, as_recorded(log_std) | held)[0].ravel()
         wanted = np.full(len(pushes), surrogate.log_probs.size / prod(seeds))
         pushes, wanted = (one[: len(one) // prod(seeds)] for one in (pushes, wanted))
-    elif len(heads) == 1 and not _is_gaussian(surrogate) and (ids := rows.ids_of(heads[0])) is not None:
+    elif len(heads) == 1 and not surrogate.is_gaussian and (ids := rows.ids_of(heads[0])) is not None:
         node, logits = heads[0], np.random.default_rng(0).normal(size=heads[0].shape)
         pushes = -by_row(gradients(loss, {node: logits} | held)[0], ids).ravel()
         log_probs = log_softmax(by_row(logits, ids), axis=1)
@@ -128,12 +129,6 @@ def _line_of_sum(term: set[Node], loss: Node) -> str | None:
     """The line at which the nodes of one term are added to the rest of the loss, and so get their sign."""
     sums = (node for node in own_part(loss) if node not in term and not term.isdisjoint(node.inputs))
     return next((node.location() for node in sums if node.name in ("add", "sub")), None)
-
-
-def _is_gaussian(surrogate: Surrogate) -> bool:
-    return any(
-        node.name in ("square", "integer_pow", "pow") and node.is_learned for node in own_part(surrogate.log_probs)
-    )
 
 
 def _log_std(surrogate: Surrogate) -> Node | None:

@@ -19,13 +19,14 @@ from rldiag.sources.framework import Depth
 from rldiag.sources.jax import dispatch
 from rldiag.sources.jax.bootstraps import Bootstrap
 from rldiag.sources.jax.gymnax import GymnaxSteps
-from rldiag.sources.jax.nodes import Node, unmoved
+from rldiag.sources.jax.nodes import Node, checksum_of, unmoved
 from rldiag.sources.jax.objectives import JaxObjectives, ReadLoss
 from rldiag.sources.jax.programs import Operation, Site
+from rldiag.sources.jax.regressions import Regression
 from rldiag.sources.jax.rows import NO_ROW
 from rldiag.sources.jax.tape import Tape
 from rldiag.sources.jax.targets import JaxTargets
-from rldiag.sources.jax.terms import LossGraph, Regression
+from rldiag.sources.jax.terms import LossGraph
 from rldiag.sources.jax.weights import StepSign, WeightHistory
 from rldiag.sources.updates.expectations import OF_UPDATES
 from rldiag.sources.updates.schedule import Schedule
@@ -151,6 +152,8 @@ class JaxReader(WindowedReader):
         if self._loss is not None and len(leaves) == len(self._given):
             loss, step = self._loss
             self._weights.note_loss(self._line, self._marked, loss, leaves, self._log.steps, self.count)
+            idle = (weights for weights, leaf in zip(self._marked, leaves, strict=True) if not leaf.value.any())
+            self.objectives.starved = {checksum_of(weights) for weights in idle}
             # NNX puts the marked weights back into its module, so a step may be added to either.
             pairs = zip((*map(unmoved, self._given), *self._marked), leaves * 2, strict=True)
             step.gradients = {weights: leaf for weights, leaf in pairs if leaf.value.any()}

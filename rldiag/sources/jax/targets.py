@@ -19,9 +19,11 @@ from rldiag.infer.variables import NamedArray, Variables
 from rldiag.sources.jax.bootstraps import Bootstrap, bootstrap_in, gain_of
 from rldiag.sources.jax.lifting import as_recorded, evaluate, gradients
 from rldiag.sources.jax.nodes import LayerCall, Node, ancestors, since_last_layers
+from rldiag.sources.jax.regressions import Regression
 from rldiag.sources.jax.rows import KNOWN, NO_ROW, by_row, chosen_rows
+from rldiag.sources.jax.surrogates import Surrogate
 from rldiag.sources.jax.tape import Tape
-from rldiag.sources.jax.terms import Regression, Surrogate, stages_of
+from rldiag.sources.jax.terms import stages_of
 from rldiag.sources.jax.weights import WeightHistory
 from rldiag.sources.updates.step_log import StepLog
 from rldiag.sources.updates.targets import TargetReader
@@ -48,7 +50,9 @@ class JaxTargets(TargetReader):
         self._tape, self._weights = tape, weights
         self._fitted: dict[tuple[int, ...], set[int]] = {}  # by a critic's last weights' shape, the value's columns
         self._final_values: list[NetworkOutput] = []
-        self._uses_critic = False  # advantages were made of some network's outputs
+        self._used_critics: dict[
+            Hashable, str | None
+        ] = {}  # that advantages were made of: by checksum, each one's line
 
     # The terms of one loss
 
@@ -246,14 +250,20 @@ class JaxTargets(TargetReader):
         return [UpdatePart(terms, steps, outputs, self._final_values)]
 
     @property
+    def unfitted_critics(self) -> dict[Hashable, str | None]:
+        return {} if self._fitted else self._used_critics
+
+    @property
     def _has_critic(self) -> bool:
-        return bool(self._fitted) or self._uses_critic
+        return bool(self._fitted or self._used_critics)
 
     def _plain_numbers(self) -> Iterable[float]:
         return self._tape.constants
 
     def _note_critic(self, head: Hashable) -> None:
-        self._uses_critic = True
+        calls = (call for call in self._tape.calls if head in ((call.checksum, column) for column in (0, GREATEST)))
+        if not self._fitted and (call := next(calls, None)) is not None:
+            self._used_critics[call.checksum] = call.output.location()
 
     def _note_bootstrap(self, node: LayerCall) -> None:
         self._weights.is_bootstrapped = True

@@ -20,8 +20,17 @@ PYTHON = str(BIN / "python")
 # Put ahead of .venv's own packages, for a second run of the tests.
 OLD_FOLDER = VENV / "old-versions"
 OLD_VERSIONS = ("stable-baselines3==2.3.2", "sb3-contrib==2.3.0", "gymnasium==0.29.1", "gym==0.23.1")
-# Tianshou asks for pandas 2, gym for a package that prints a notice, and rsl_rl for ONNX. The tests need none of those.
-WITHOUT_DEPENDENCIES = ("tianshou==2.1.0", "gym==0.26.2", "rsl-rl-lib==6.1.0")
+# Tianshou asks for pandas 2, gym for a package that prints a notice, rsl_rl for ONNX, and gymnax for an older
+# Gymnasium. The tests need none of those.
+WITHOUT_DEPENDENCIES = ("tianshou==2.1.0", "gym==0.26.2", "rsl-rl-lib==6.1.0", "gymnax==1.1.0")
+# `test` runs these only with --all: the notebooks, the heavy frameworks, and the sweeps over whole programs.
+SLOW = (
+    *("notebooks", "sources/test_frameworks.py", "sources/language", "sources/agents", "runtime/test_ranks.py"),
+    *("test_slips.py", "sources/loop/test_styles.py", "sources/loop/test_programs.py", "sources/loop/test_formulas.py"),
+    *("sources/objectives/test_programs_read.py", "sources/scores/test_loops.py", "sources/updates/test_self_play.py"),
+    *("sources/sb3/test_matrix.py", "probes/test_rehearsal.py", "probes/env/test_unruly.py"),
+)
+OF_JAX = "tests/in_jax"  # With --all too, and in processes of their own: one that has loaded JAX can't safely fork.
 OF_NEW_VERSIONS = ("notebooks", "sources/test_frameworks.py", "sources/language", "runtime/test_ranks.py")
 # The parts of .venv. Each command installs those that it needs, and no command takes one away.
 PARTS = {"lab": "rldiag and JupyterLab", "dev": "the tools for testing", "old": "the oldest supported versions"}
@@ -81,8 +90,10 @@ def lab(extra: list[str]) -> int:
 
 def test(extra: list[str]) -> int:
     install("lab", "dev")
+    is_all, extra = "--all" in extra, [argument for argument in extra if argument != "--all"]
+    left_out = [] if is_all else [f"--ignore=tests/{name}" for name in SLOW]
     steps = {
-        "tests and notebooks": [*PYTEST, *extra],
+        "tests": [*PYTEST, *left_out, *extra],
         "ruff check": [PYTHON, "-m", "ruff", "check", "."],
         "ruff format": [PYTHON, "-m", "ruff", "format", "--check", "."],
         "import rules": [str(BIN / "lint-imports")],
@@ -91,6 +102,8 @@ def test(extra: list[str]) -> int:
     with ThreadPoolExecutor(2) as pool:  # The linters take turns beside the tests.
         statuses = pool.map(lambda command: run(*command, OMP_NUM_THREADS="1"), steps.values())
         failed = [name for name, status in zip(steps, statuses, strict=True) if status]
+    if is_all and sys.version_info >= (3, 11) and run(*PYTEST, OF_JAX, OMP_NUM_THREADS="1"):
+        failed.append("JAX's tests")
     if failed:
         print("Failed:", ", ".join(failed))
     return 1 if failed else 0
@@ -119,7 +132,7 @@ def main() -> int:
     parser.add_argument(
         "command",
         choices=commands,
-        help="lab: open JupyterLab; test: run the linters, tests and notebooks; "
+        help="lab: open JupyterLab; test: run the linters and tests, and with --all the slow ones and notebooks too; "
         "test-old: run the tests on the oldest supported SB3 and Gymnasium; "
         "nbval: run the notebooks as they are saved; "
         "notebooks: run and save them with their pictures",

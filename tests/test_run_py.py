@@ -71,7 +71,7 @@ def test_an_install_that_failed_is_tried_again(checkout):
     assert checkout.installs("test")[0] == ".[lab,dev]"
 
 
-@pytest.mark.parametrize(("tool", "step"), [("pytest", "tests and notebooks"), ("mypy", "mypy")])
+@pytest.mark.parametrize(("tool", "step"), [("pytest", "tests"), ("mypy", "mypy")])
 def test_a_step_that_fails_is_named_and_stops_no_other(checkout, capsys, tool, step):
     checkout.run("test")
     checkout.failing = {tool}
@@ -87,5 +87,15 @@ def test_only_test_old_puts_the_old_versions_first(checkout):
     assert checkout.commands[-1][1]["PYTHONPATH"] == str(checkout.script.OLD_FOLDER)
 
 
-def test_the_tests_that_test_old_leaves_out_exist(checkout):
-    assert all((ROOT / "tests" / name).exists() for name in checkout.script.OF_NEW_VERSIONS)
+def test_only_all_runs_the_slow_tests_and_jaxs(checkout):
+    def pytest_runs(*arguments):
+        checkout.run("test", *arguments)
+        return [command[len(checkout.script.PYTEST) :] for command, _ in checkout.commands if "pytest" in command]
+
+    assert pytest_runs() == [tuple(f"--ignore=tests/{name}" for name in checkout.script.SLOW)]
+    assert pytest_runs("--all") == [(), *[("tests/in_jax",)] * (sys.version_info >= (3, 11))]
+    assert "python3 run.py test --all\n" in (ROOT / ".ci/run").read_text()
+
+
+def test_the_tests_that_are_left_out_exist(checkout):
+    assert all((ROOT / "tests" / name).exists() for name in (*checkout.script.OF_NEW_VERSIONS, *checkout.script.SLOW))

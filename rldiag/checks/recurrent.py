@@ -112,7 +112,8 @@ def examine_recomputed(outputs: RecomputedOutputs, ledger: Ledger) -> None:
         return
     first = next(wrong.itertuples())
     acted, in_loss = brief_pair(first.acted, first.in_loss)
-    cause = "the loss begins from another state" if first.row == 0 else "the loss clears the state at other steps"
+    at_the_start = outputs.differs[outputs.rows == 0].mean() > 0.5
+    cause = "the loss begins from another state" if at_the_start else "the loss clears the state at other steps"
     details = {
         "first at": f"row {first.row} of the rollout, env {first.env}",
         "acting": acted,

@@ -14,14 +14,14 @@ from rldiag.evidence.targets import Targets
 from rldiag.instrument.imports import when_imported
 from rldiag.instrument.locations import running_line
 from rldiag.runtime.learner import Learner
-from rldiag.runtime.replays import Replay, guarded, reader_of
-from rldiag.runtime.trainings import Training
+from rldiag.runtime.replays import CallReplay, guarded, reader_of
+from rldiag.runtime.trainings import CompiledTraining
 from rldiag.runtime.without_env import DataSet
 from rldiag.sources.framework import Depth, Framework
 from rldiag.sources.jax import dispatch
 from rldiag.sources.jax.dispatch import CompiledCall
 from rldiag.sources.jax.marks import GymnaxMarks
-from rldiag.sources.jax.programs import LAYERS, Program, Site, program_of
+from rldiag.sources.jax.programs import LAYERS, CallSite, JaxProgram, program_of
 from rldiag.sources.loop.expectations import expect_of_a_loop
 from rldiag.sources.updates.windows import MIN_LOSSES
 
@@ -53,7 +53,7 @@ class JittedCalls:
     def __init__(self, session: "Session", thread: int, was_imported: bool) -> None:
         """If JAX `was_imported` before the watch began, it may have traced functions that have no marks."""
         self._session, self._thread, self._may_be_stale = session, thread, was_imported
-        self._trainings: weakref.WeakKeyDictionary[Program, Training] = weakref.WeakKeyDictionary()
+        self._trainings: weakref.WeakKeyDictionary[JaxProgram, CompiledTraining] = weakref.WeakKeyDictionary()
         self.learners: list[Learner] = []  # those that no Gymnasium env feeds
         self._on_gymnax: Learner | None = None  # that the program steps, or updates, call by call
         self._without_env: Learner | None = None
@@ -123,7 +123,7 @@ class JittedCalls:
 
     # Whose call it is
 
-    def _learner_of(self, program: Program) -> Learner | None:
+    def _learner_of(self, program: JaxProgram) -> Learner | None:
         running, marks = self._session.running, program.marks
         if running is not None and running.framework.declares_itself:
             return None if "step" in marks else running
@@ -132,7 +132,7 @@ class JittedCalls:
             and program.trains
             and (loop := program.training_loop(program.site_at(running_line())))
         ):
-            self._trainings[program] = Training(self._new_learner(InsideJax), *loop, self._after_update)
+            self._trainings[program] = CompiledTraining(self._new_learner(InsideJax), *loop, self._after_update)
         if program in self._trainings:
             return self._trainings[program].learner
         if self._on_gymnax is None and marks & {"step", "reset"}:
@@ -161,8 +161,8 @@ class JittedCalls:
 
     # Calls that are a part of a loop in Python
 
-    def _replay_and_run(self, learner: Learner, call: CompiledCall, program: Program) -> Sequence[Any]:
-        reader, nodes = reader_of(learner), None
+    def _replay_and_run(self, learner: Learner, call: CompiledCall, program: JaxProgram) -> Sequence[Any]:
+        reader, replay, nodes = reader_of(learner), CallReplay(learner, self._after_update), None
         with guarded(learner):
             if "step" in program.marks:
                 self._before_steps(learner, call)
@@ -171,11 +171,11 @@ class JittedCalls:
             links = (reader.tape.linked(argument) for argument in call.arguments)
             if reader.is_tracing and (has_news or any(node is not None and node.is_traced for node in links)):
                 reader.tape.seeds = program.seeds or reader.tape.seeds
-                nodes = Replay(learner, self._after_update).run(call.jaxpr, call.arguments, site)
+                nodes = replay.run(call.jaxpr, call.arguments, site)
             if "step" in program.marks:
                 self._after_steps(learner, program, site, was_replayed=nodes is not None)
             if "gradients" in program.marks:
-                self._after_gradients(learner, call, was_replayed=nodes is not None)
+                self._after_gradients(learner, call, was_replayed=nodes is not None or replay.has_read_a_loss)
         results = call.run()
         if nodes is not None and reader.is_tracing:
             with guarded(learner):
@@ -195,11 +195,14 @@ class JittedCalls:
         elif self._counted_calls == MAX_COUNTED_CALLS:
             dispatch.see_next_calls()
 
-    def _after_steps(self, learner: Learner, program: Program, site: Site, was_replayed: bool) -> None:
+    def _after_steps(self, learner: Learner, program: JaxProgram, site: CallSite, was_replayed: bool) -> None:
         """Count the steps that weren't replayed, and bring the next window forward to a time limit that is due."""
         envs, schedule = reader_of(learner).gymnax, learner.schedule
-        left = min((one.steps_left for one in envs.by_site.values() if one.steps_left), default=0)
-        if left and not schedule.is_open and not reader_of(learner).targets.saw_time_limit:
+        if (
+            (left := envs.steps_to_time_limit)
+            and not schedule.is_open
+            and not reader_of(learner).targets.saw_time_limit
+        ):
             schedule.time_limit_is_due(left)
         schedule.calls += envs.skip(Counter() if was_replayed else program.steps(site))
 

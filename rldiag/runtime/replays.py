@@ -8,8 +8,8 @@ import numpy as np
 
 from rldiag.runtime.learner import Learner
 from rldiag.sources.jax.interpreter import Interpreter, StopReplay
-from rldiag.sources.jax.nodes import Node, is_in_a_branch_not_taken
-from rldiag.sources.jax.programs import CannotReplay, Operation, Site, program_of
+from rldiag.sources.jax.nodes import JaxNode, is_in_a_branch_not_taken
+from rldiag.sources.jax.programs import CallSite, CannotReplay, JaxOperation, program_of
 from rldiag.sources.jax.reader import JaxReader
 from rldiag.sources.updates.windows import Tracing
 
@@ -34,17 +34,18 @@ def guarded(learner: Learner) -> Iterator[None]:
             learner.update_crashed(error)
 
 
-class Replay:
+class CallReplay:
     """One replay. It stops as soon as the learner's window has ended, or its update has shown enough."""
 
-    def __init__(self, learner: Learner, after_update: Callable[[], None], loop: Operation | None = None) -> None:
+    def __init__(self, learner: Learner, after_update: Callable[[], None], loop: JaxOperation | None = None) -> None:
         """Each turn of the training `loop`, if the call has one, ends an update."""
         self._learner, self._reader, self._after_update, self._loop = learner, reader_of(learner), after_update, loop
+        self.has_read_a_loss = False
         self._has_steps = False  # the call steps an env
         self._is_past_update = False  # that has been read, though more of its losses are to come
         self._is_discarded = False  # the loss at hand
 
-    def run(self, jaxpr: Any, arguments: Sequence[Any], site: Site) -> list[Node] | None:
+    def run(self, jaxpr: Any, arguments: Sequence[Any], site: CallSite) -> list[JaxNode] | None:
         """Returns the nodes of the call's results; None if it stopped early."""
         tape, program = self._reader.tape, program_of(jaxpr)
         self._has_steps = "step" in program.marks
@@ -57,7 +58,7 @@ class Replay:
         except StopReplay:
             return None
 
-    def on_mark(self, mark: Operation, operands: Sequence[Node], site: Site) -> Sequence[Node]:
+    def on_mark(self, mark: JaxOperation, operands: Sequence[JaxNode], site: CallSite) -> Sequence[JaxNode]:
         reader = self._reader
         match mark.params["kind"]:
             case "reset":
@@ -69,7 +70,7 @@ class Replay:
                 return operands
             case kind if self._is_past_update or self._is_discarded:
                 self._is_discarded &= kind != "gradients"
-                return [Node(one.value, site) for one in operands]  # The weights mustn't seem to be made of outputs.
+                return [JaxNode(one.value, site) for one in operands]  # The weights mustn't seem to be made of outputs.
             case "weights":
                 return self._begin_loss(mark, operands, site)
             case "loss":
@@ -77,7 +78,7 @@ class Replay:
                 return operands
         return reader.on_gradients(operands, site)
 
-    def after_turn(self, loop: Operation) -> None:
+    def after_turn(self, loop: JaxOperation) -> None:
         if self._reader.tape.losses_open:
             return
         # With no env step to end an update, each turn of a loop that takes gradients is one.
@@ -85,7 +86,7 @@ class Replay:
             self._is_past_update = False
             self._end_update()
 
-    def _step(self, mark: Operation, operands: Sequence[Node], site: Site) -> Sequence[Node]:
+    def _step(self, mark: JaxOperation, operands: Sequence[JaxNode], site: CallSite) -> Sequence[JaxNode]:
         learner, reader, self._is_past_update = self._learner, self._reader, False
         if not reader.tape.losses_open:
             self._end_update()
@@ -97,7 +98,7 @@ class Replay:
         reader.after_recorded_step(history, step)
         return results
 
-    def _begin_loss(self, mark: Operation, weights: Sequence[Node], site: Site) -> Sequence[Node]:
+    def _begin_loss(self, mark: JaxOperation, weights: Sequence[JaxNode], site: CallSite) -> Sequence[JaxNode]:
         learner, reader = self._learner, self._reader
         if reader.update.tracing is Tracing.ENOUGH and not reader.tape.losses_open:
             if not self._has_steps:
@@ -108,6 +109,7 @@ class Replay:
             return weights
         if not learner.updating_in_jax():
             raise StopReplay
+        self.has_read_a_loss = True
         return reader.on_weights(mark, weights, site)
 
     def _end_update(self) -> None:

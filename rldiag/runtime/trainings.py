@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rldiag.runtime.learner import Learner
-from rldiag.runtime.replays import Replay, guarded, reader_of
+from rldiag.runtime.replays import CallReplay, guarded, reader_of
 from rldiag.sources.jax.dispatch import CompiledCall
-from rldiag.sources.jax.programs import Operation, Site, program_of
-from rldiag.sources.jax.snapshots import MAX_TRIES, Snapshot, Snapshots, arguments_of, can_take_snapshots
+from rldiag.sources.jax.programs import CallSite, JaxOperation, program_of
+from rldiag.sources.jax.snapshots import MAX_TRIES, LoopSnapshot, Snapshots, arguments_of, can_take_snapshots
 
 ONLY_THE_START = "Of a training that runs in one compiled call, only the first {:,} env steps were checked"
 
 
-class Training:
+class CompiledTraining:
     """Replays its first updates before the call runs; and after that, those before which it sent a snapshot."""
 
-    def __init__(self, learner: Learner, loop: Operation, body: Site, after_update: Callable[[], None]) -> None:
+    def __init__(self, learner: Learner, loop: JaxOperation, body: CallSite, after_update: Callable[[], None]) -> None:
         """Each turn of the `loop` is an update, and `body` is its site."""
         self.learner, self._reader, self._after_update = learner, reader_of(learner), after_update
         self._loop, self._body = loop, body
@@ -37,7 +37,7 @@ class Training:
         is_first = not learner.log.steps
         with guarded(learner):
             self._reader.tape.seeds = program_of(call.jaxpr).seeds
-            Replay(learner, self._after_update, self._loop).run(call.jaxpr, call.arguments, self._body.root)
+            CallReplay(learner, self._after_update, self._loop).run(call.jaxpr, call.arguments, self._body.root)
             if is_first and schedule.kind != "samples" and can_take_snapshots(call, self._loop):
                 self._snapshots = self._new_snapshots(call)
             elif is_first and not schedule.is_open:
@@ -45,10 +45,8 @@ class Training:
 
     def _new_snapshots(self, call: CompiledCall) -> Snapshots:
         """Time limits are looked out for in the envs that were learned from, unless one was seen already."""
-        targets, envs = self._reader.targets, self._reader.gymnax.by_site
-        sites = [
-            site for site in self._steps if site in envs and envs[site].history.columns[0] in targets.rollouts.columns
-        ]
+        targets, envs = self._reader.targets, {site: self._reader.gymnax.at(*site) for site in self._steps}
+        sites = [site for site, one in envs.items() if one and one.history.columns[0] in targets.rollouts.columns]
         steps = max((self._steps[site] for site in sites), default=0)
         return Snapshots(
             call, self._loop, {mark for _, mark in sites}, steps, 0 if targets.saw_time_limit else MAX_TRIES
@@ -78,11 +76,11 @@ class Training:
             self._reader.skip_to(turn)
             self._turns = turn
 
-    def _replay(self, snapshot: Snapshot) -> None:
+    def _replay(self, snapshot: LoopSnapshot) -> None:
         self._skip_to(snapshot.turn)
         self.learner.schedule.open_for_one_update()
         # The call is over, so a finding can't stop it any more, and waits for its results to be returned.
-        Replay(self.learner, lambda: None).run(
+        CallReplay(self.learner, lambda: None).run(
             self._loop.params["jaxpr"], arguments_of(snapshot, self._loop), self._body
         )
         if self.learner.is_updating:

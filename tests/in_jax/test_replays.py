@@ -17,8 +17,8 @@ from rldiag.infer.rows import Observations
 from rldiag.sources.jax import versions
 from rldiag.sources.jax.interpreter import Interpreter
 from rldiag.sources.jax.numpy_rules import RULES
-from rldiag.sources.jax.programs import Site, program_of
-from rldiag.sources.jax.tape import Tape
+from rldiag.sources.jax.programs import CallSite, program_of
+from rldiag.sources.jax.tape import JaxTape
 
 X = np.random.default_rng(0).normal(size=(3, 4, 5)).astype(np.float32)
 INDEX = np.array([[3, -1], [0, 9], [2, 2]])
@@ -60,7 +60,7 @@ FUNCTIONS = [
 
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_a_replay_gives_jaxs_numbers(function):
-    tape, jaxpr, site = Tape(Observations(), lambda: None), jax.make_jaxpr(function)(X), Site(None)
+    tape, jaxpr, site = JaxTape(Observations(), lambda: None), jax.make_jaxpr(function)(X), CallSite(None)
     with np.errstate(all="ignore"):
         replayed = Interpreter(tape, None).run(jaxpr, [tape.node_of(X, X.dtype, site)], site)
     for node, real in zip(replayed, jax.tree.leaves(jax.jit(function)(X)), strict=True):

@@ -1,5 +1,6 @@
 """Set the outputs of a network in a loss beside those that it gave for the same rows as it acted."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,9 +9,9 @@ import numpy as np
 
 from rldiag.evidence.arrays import Array
 from rldiag.evidence.decisions import RecomputedOutputs
-from rldiag.sources.jax.nodes import LayerCall, Node, ancestors, unmoved
+from rldiag.sources.jax.nodes import JaxNode, LayerCall, ancestors, unmoved
 from rldiag.sources.jax.rows import KNOWN, by_row, chosen_rows
-from rldiag.sources.jax.tape import Tape
+from rldiag.sources.jax.tape import JaxTape
 
 MIN_ACTED_SHARE = 0.9  # of a loss's rows; with fewer, it learns from a memory, whose rows older weights acted on
 MAX_REPEATED_SHARE = 0.1  # of the observations, if only their content can tell which step a row is
@@ -29,19 +30,18 @@ class ActedOutputs:
     is_same_array: bool  # the loss's rows were traced back to the very arrays that it acted on
 
 
-def compare_with_acting(heads: Sequence[Node], tape: Tape) -> ActedOutputs | None:
+def compare_with_acting(heads: Sequence[JaxNode], tape: JaxTape) -> ActedOutputs | None:
     """Compare the calls of one layer in a loss; None unless these weights acted on nearly all of their rows."""
-    assert heads[0].layer is not None
-    earlier = [
-        call for call in tape.calls if not call.is_in_loss and call.weights.shape == heads[0].layer.weights.shape
-    ]
-    earlier = [call for call in earlier if call.checksum == heads[0].layer.checksum]
-    # The first place to use the weights acts. A later one may be a target network that is still their copy.
-    acting = [
-        call.output
-        for call in earlier
-        if call.output.operation is earlier[0].output.operation and call.output.site is earlier[0].output.site
-    ]
+    layer, by_place = heads[0].layer, defaultdict(list)
+    assert layer is not None
+    for call in tape.calls:
+        if not call.is_in_loss and call.weights.shape == layer.weights.shape and call.checksum == layer.checksum:
+            by_place[call.output.site, call.output.operation].append(call.output)
+    # The first place to go through those rows acts. A later one may be a target network that is still a copy.
+    return next(filter(None, (_compared(heads, acting, tape) for acting in by_place.values())), None)
+
+
+def _compared(heads: Sequence[JaxNode], acting: Sequence[JaxNode], tape: JaxTape) -> ActedOutputs | None:
     if (acted := _rows_of(acting, tape)) is None or (in_loss := _rows_of(heads, tape)) is None:
         return None
     is_same_array = np.isin(in_loss[0], acted[0]).mean() >= MIN_ACTED_SHARE
@@ -60,7 +60,7 @@ def compare_with_acting(heads: Sequence[Node], tape: Tape) -> ActedOutputs | Non
     return ActedOutputs(in_loss[0][rows], before, now, differs, bool(is_same_array))
 
 
-def _rows_of(outputs: Sequence[Node], tape: Tape) -> tuple[Array, Array] | None:
+def _rows_of(outputs: Sequence[JaxNode], tape: JaxTape) -> tuple[Array, Array] | None:
     """The (B,) ids and the (B, K) numbers of all the rows of these outputs."""
     pairs = [(ids, node) for node in outputs if (ids := tape.rows.ids_of(node)) is not None and ids.max() >= 0]
     numbers = [by_row(node.numbers(), ids) for ids, node in pairs]
@@ -69,9 +69,9 @@ def _rows_of(outputs: Sequence[Node], tape: Tape) -> tuple[Array, Array] | None:
     return np.concatenate([ids.ravel()[chosen_rows(ids)] for ids, _ in pairs]), np.concatenate(numbers)
 
 
-def recurrent_layer(heads: Sequence[Node]) -> LayerCall | None:
+def recurrent_layer(heads: Sequence[JaxNode]) -> LayerCall | None:
     """A layer behind these outputs that takes in what it gave itself at an earlier step."""
-    behind: dict[Node, frozenset[Node]] = {}  # the weights that each node has been through
+    behind: dict[JaxNode, frozenset[JaxNode]] = {}  # the weights that each node has been through
     for node in ancestors(heads, lambda one: one.grad):
         behind[node] = frozenset().union(*(behind.get(one, ()) for one in node.inputs))
         if node.layer is not None and node.name != "add":
@@ -83,7 +83,7 @@ def recurrent_layer(heads: Sequence[Node]) -> LayerCall | None:
     return None
 
 
-def recomputed(outputs: ActedOutputs, layer: LayerCall, tape: Tape, step: int) -> RecomputedOutputs:
+def recomputed(outputs: ActedOutputs, layer: LayerCall, tape: JaxTape, step: int) -> RecomputedOutputs:
     """The evidence on a recurrent network. Of each row, it has the output that differs the most."""
     _, clocks, places, _ = tape.rows.facts(outputs.ids)
     cells = np.arange(len(places)), np.abs(outputs.acted - outputs.in_loss).argmax(axis=1)

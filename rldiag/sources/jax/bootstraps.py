@@ -7,8 +7,8 @@ import numpy as np
 
 from rldiag.evidence.objectives import Choice
 from rldiag.sources.jax.lifting import as_recorded, between, gradients
-from rldiag.sources.jax.nodes import WRITES, Node, ancestors, heads_behind, since_last_layers, unbroadcast
-from rldiag.sources.jax.rows import KNOWN, Rows, by_row, inner_axes
+from rldiag.sources.jax.nodes import WRITES, JaxNode, ancestors, heads_behind, since_last_layers, unbroadcast
+from rldiag.sources.jax.rows import KNOWN, RowIds, by_row, inner_axes
 from rldiag.sources.jax.surrogates import sign_of_log_probs
 
 MAX_NODES = 1024  # between a one-step target and its networks; a recursion over a rollout has more
@@ -16,26 +16,26 @@ JOINS = ("add", "sub", "mul", "div", "select_n")
 
 
 @dataclass
-class Bootstrap:
+class NextValuePart:
     """The part of a target that networks computed, before any discount, mask or reward."""
 
-    node: Node
-    values: list[Node]  # the outputs of the critics in it, and of any network that only picks their action
-    target: Node  # the part of the target that it goes into
+    node: JaxNode
+    values: list[JaxNode]  # the outputs of the critics in it, and of any network that only picks their action
+    target: JaxNode  # the part of the target that it goes into
 
 
-def value_heads(node: Node) -> list[Node]:
+def value_heads(node: JaxNode) -> list[JaxNode]:
     """The last layers behind a node, but for a policy's whose action goes into another of them."""
     heads = heads_behind(node)
     earlier = set(ancestors([one for head in heads for one in head.inputs], lambda one: one.is_learned))
     return [head for head in heads if head not in earlier]
 
 
-def bootstrap_in(target: Node) -> Bootstrap | None:
+def bootstrap_in(target: JaxNode) -> NextValuePart | None:
     """Find the last array on the way to a target that no row's own data has joined, if there is just one."""
     if len(since_last_layers(target)) > MAX_NODES or not (heads := value_heads(target)):
         return None
-    pure, mixed = set(heads), set[Node]()
+    pure, mixed = set(heads), set[JaxNode]()
     for node in between(heads, target):
         data = [one for one in node.inputs if not one.is_learned and unbroadcast(one).size == node.size > 1]
         is_of_rows = node.size == target.size and node.name in JOINS and node.is_float
@@ -44,10 +44,10 @@ def bootstrap_in(target: Node) -> Bootstrap | None:
     lasts = {_unscaled(one) for one in lasts}
     if len(lasts) != 1 or (node := lasts.pop()).size not in (1, target.size):
         return None
-    return Bootstrap(node, [head for head in heads_behind(node) if head in pure], target)
+    return NextValuePart(node, [head for head in heads_behind(node) if head in pure], target)
 
 
-def _unscaled(node: Node) -> Node:
+def _unscaled(node: JaxNode) -> JaxNode:
     """What it was before it was reshaped, repeated or multiplied by a plain number."""
     while node.layer is None and len(learned := [one for one in node.inputs if one.is_learned]) == 1:
         if not (node.is_reshape or node.name in ("mul", "neg", "broadcast_in_dim")):
@@ -56,12 +56,12 @@ def _unscaled(node: Node) -> Node:
     return node
 
 
-def gain_of(node: Node, heads: Sequence[Node]) -> float:
+def gain_of(node: JaxNode, heads: Sequence[JaxNode]) -> float:
     """How far its numbers move, on average, when each of these outputs moves by 1."""
     return sum(one.sum() for one in gradients(node, as_recorded(*heads), through_detach=True)) / node.size
 
 
-def choice_among(output: Node, heads: Sequence[Node], rows: Rows) -> Choice:
+def choice_among(output: JaxNode, heads: Sequence[JaxNode], rows: RowIds) -> Choice:
     """Give the heads random values, and see which of a row's the output follows."""
     draws = np.random.default_rng(0).normal(size=(len(heads), *heads[0].shape))
     is_wide = heads[0].layer is not None and heads[0].layer.width > 1
@@ -83,13 +83,13 @@ def choice_among(output: Node, heads: Sequence[Node], rows: Rows) -> Choice:
     return "least" if (chosen == values.argmin(axis=1)[is_uneven]).all() else "fixed"
 
 
-def count_critics(heads: Sequence[Node], rows: Rows) -> int:
+def count_critics(heads: Sequence[JaxNode], rows: RowIds) -> int:
     """How many critics gave these outputs, of one number each. One call may hold several."""
     found = [ids for ids in map(rows.ids_of, heads) if ids is not None]
     return sum(int(np.prod([ids.shape[axis] for axis in inner_axes(ids)])) for ids in found)
 
 
-def takes_actions(head: Node) -> bool:
+def takes_actions(head: JaxNode) -> bool:
     """Whether a critic's input joins an observation to something else, which is stored or comes from a policy."""
     if head.layer is None or head.layer.width > 1:
         return False
@@ -100,7 +100,7 @@ def takes_actions(head: Node) -> bool:
     return False
 
 
-def temperature_in(output: Node, heads: Sequence[Node]) -> tuple[float, Node] | None:
+def temperature_in(output: JaxNode, heads: Sequence[JaxNode]) -> tuple[float, JaxNode] | None:
     """The weight of minus a log-probability that is added to these critics' values, and the sum that adds it."""
     of_values = {*heads, *between(heads, output)}
     for total in sorted(of_values, key=lambda node: node.serial):

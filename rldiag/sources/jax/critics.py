@@ -5,18 +5,18 @@ from collections.abc import Iterator
 import numpy as np
 
 from rldiag.evidence.objectives import ActionUse, CriticFit, Entropy, LossPart, NextValue
-from rldiag.sources.jax.bootstraps import Bootstrap, choice_among, count_critics, takes_actions, temperature_in
+from rldiag.sources.jax.bootstraps import NextValuePart, choice_among, count_critics, takes_actions, temperature_in
 from rldiag.sources.jax.lifting import as_recorded, gradients
-from rldiag.sources.jax.nodes import Node
+from rldiag.sources.jax.nodes import JaxNode
 from rldiag.sources.jax.policies import actions_used
-from rldiag.sources.jax.regressions import Regression
-from rldiag.sources.jax.rows import Rows
+from rldiag.sources.jax.regressions import CriticTerm
+from rldiag.sources.jax.rows import RowIds
 
 TRIED_ERRORS = (1.0, 1e3)  # The second is past the bend of any Huber loss.
 SAME_PUSH = 1e-3  # relative
 
 
-def read_regression(regression: Regression, loss: Node, policy_scale: float, rows: Rows) -> Iterator[LossPart]:
+def read_regression(regression: CriticTerm, loss: JaxNode, policy_scale: float, rows: RowIds) -> Iterator[LossPart]:
     """Read one critic's fit, and the actions whose values it fits. `policy_scale` is NaN beside no policy's term."""
     errors, heads = regression.errors, regression.heads
     near, far = (
@@ -42,7 +42,7 @@ def read_regression(regression: Regression, loss: Node, policy_scale: float, row
     yield reading
 
 
-def read_bootstrap(bootstrap: Bootstrap, batch_size: int, rows: Rows, fitted: set[int]) -> Iterator[LossPart]:
+def read_bootstrap(bootstrap: NextValuePart, batch_size: int, rows: RowIds, fitted: set[int]) -> Iterator[LossPart]:
     """Say what a next value is made of. `fitted` has the checksums of the layers that its loss fits."""
     node, widest = bootstrap.node, max(bootstrap.values, key=lambda head: head.size)
     heads = [head for head in bootstrap.values if head.shape == widest.shape]

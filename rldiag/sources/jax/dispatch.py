@@ -13,13 +13,18 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 import jax
-from jax._src import api, pjit
+from jax._src import api, pjit, source_info_util, traceback_util
 from jax._src.sharding_impls import UnspecifiedValue
 
-from rldiag.sources.jax.marks import marked_vjp
+from rldiag.sources.jax import marks
 
 HOOKED = ((pjit, "_pjit_call_impl_python"), (pjit, "_infer_params"), (api, "vjp"))
 CACHES = ("_cpp_pjit_cache_fun_only", "_cpp_pjit_cache_explicit_attributes")
+
+# JAX leaves its own frames out of the program's tracebacks and error messages, and these stand among them.
+for _file in (__file__, marks.__file__):
+    traceback_util.register_exclusion(_file)
+    source_info_util.register_exclusion(_file)
 
 
 @dataclass
@@ -156,7 +161,7 @@ def _vjp(*arguments: Any, **options: Any) -> Any:
     is_of_a_loss = sys._getframe(1).f_code.co_name == "value_and_grad_f"  # and not of a Jacobian
     if is_of_a_loss and (listener := _listener()) is not None and threading.get_ident() not in _paused:
         listener.gradient_is_traced()
-        return marked_vjp(_originals["vjp"], *arguments, **options)
+        return marks.marked_vjp(_originals["vjp"], *arguments, **options)
     return _originals["vjp"](*arguments, **options)
 
 

@@ -1,7 +1,7 @@
 """Record the steps that gymnax's marks show in a replay. Of many envs, and of several seeds, only the first are."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from math import prod
 
@@ -12,26 +12,31 @@ from rldiag.evidence.steps import Ending, Step
 from rldiag.infer.history import History
 from rldiag.infer.rows import flat, keys_of
 from rldiag.sources.jax.marks import STEP_FIELDS, mapped_first
-from rldiag.sources.jax.nodes import Node
-from rldiag.sources.jax.programs import CannotReplay, Operation, Site
+from rldiag.sources.jax.nodes import JaxNode
+from rldiag.sources.jax.programs import CallSite, CannotReplay, JaxOperation
 from rldiag.sources.jax.rows import NO_ROW
-from rldiag.sources.jax.tape import Tape
+from rldiag.sources.jax.tape import JaxTape
 from rldiag.sources.updates.step_log import StepLog
 
 MAX_ENVS = 64
-StepSite = tuple[Site, Operation]
+StepSite = tuple[CallSite, JaxOperation]
 
 
-def count_envs(mark: Operation, seeds: tuple[int, ...]) -> int:
+def count_envs(mark: JaxOperation, seeds: tuple[int, ...]) -> int:
     """How many envs of one seed a mark stands for."""
     return prod(size for size, _ in mark.params["vmaps"][len(seeds) :])
 
 
-def followed(value: Array, operand: int, mark: Operation, seeds: tuple[int, ...]) -> Array:
+def followed(value: Array, operand: int, mark: JaxOperation, seeds: tuple[int, ...]) -> Array:
     """(N, ...) the part of a mark's operand that is of the envs which are followed."""
     vmaps = mark.params["vmaps"]
     value = mapped_first(value, operand, vmaps)
     return value.reshape(-1, *value.shape[len(vmaps) :])[: min(MAX_ENVS, count_envs(mark, seeds))]
+
+
+def _place_of(site: CallSite, mark: JaxOperation) -> Hashable:
+    """What tells some envs from the program's others: the lines that step them, their kind and their number."""
+    return site.lines, mark.lines, mark.params["label"], tuple(size for size, _ in mark.params["vmaps"])
 
 
 @dataclass
@@ -48,20 +53,31 @@ class SteppedEnvs:
 class GymnaxSteps:
     """Turns marks into the steps of a learner's log, and gives their observations' rows ids."""
 
-    def __init__(self, log: StepLog, tape: Tape) -> None:
+    def __init__(self, log: StepLog, tape: JaxTape) -> None:
         self._log, self._tape = log, tape
-        self.by_site: dict[StepSite, SteppedEnvs] = {}
+        self._envs: dict[Hashable, SteppedEnvs] = {}
         self.replayed: Counter[StepSite] = Counter()  # since `skip` was last called
         self.envs_for_each_followed = 1.0
         self._last_reset: Parts = {}  # (N, ...)
 
-    def reset(self, mark: Operation, operands: Sequence[Node], site: Site) -> list[Node]:
+    def at(self, site: CallSite, mark: JaxOperation) -> SteppedEnvs | None:
+        """The envs that this mark is of, if a step of theirs has been recorded."""
+        return self._envs.get(_place_of(site, mark))
+
+    @property
+    def steps_to_time_limit(self) -> int:
+        """Until the first among the envs whose last step was recorded; 0 if there are none."""
+        return min((envs.steps_left for envs in self._envs.values() if envs.steps_left), default=0)
+
+    def reset(self, mark: JaxOperation, operands: Sequence[JaxNode], site: CallSite) -> list[JaxNode]:
         """Note a reset's observations, and return the nodes that stand for them."""
         self._last_reset = self._parts(mark, operands, 0)
         self._log.observations.add(self._last_reset, len(next(iter(self._last_reset.values()))))
         return [*self._with_ids(mark, operands, 0, self._last_reset, site), *operands[len(self._last_reset) :]]
 
-    def step(self, mark: Operation, operands: Sequence[Node], site: Site) -> tuple[list[Node], History, Step]:
+    def step(
+        self, mark: JaxOperation, operands: Sequence[JaxNode], site: CallSite
+    ) -> tuple[list[JaxNode], History, Step]:
         """Record a step. Returns the nodes that stand for the mark's results, and what was recorded."""
         log, seeds, first_part = self._log, self._tape.seeds, len(STEP_FIELDS)
         first_final = first_part + len(mark.params["label"].parts)
@@ -70,8 +86,8 @@ class GymnaxSteps:
         if rewards.size != len(rewards):
             raise CannotReplay("its env gives several rewards for one step")
         observations, finals = self._parts(mark, operands, first_part), self._parts(mark, operands, first_final)
-        if (envs := self.by_site.get((site, mark))) is None:
-            envs = self.by_site[site, mark] = SteppedEnvs(log.new_history(len(rewards)))
+        if (envs := self.at(site, mark)) is None:
+            envs = self._envs[_place_of(site, mark)] = SteppedEnvs(log.new_history(len(rewards)))
         self._go_on_from(envs, time_before)
         envs.calls, envs.times, envs.steps_left = envs.calls + 1, time_after, int((limit - time_after).min())
         self.replayed[site, mark] += 1
@@ -112,25 +128,27 @@ class GymnaxSteps:
         skipped, self.replayed = steps - self.replayed, Counter()
         for (site, mark), calls in skipped.items():
             self._log.steps, self._log.has_gaps = self._log.steps + calls * count_envs(mark, self._tape.seeds), True
-            if (envs := self.by_site.get((site, mark))) is not None:
+            if (envs := self.at(site, mark)) is not None:
                 envs.calls = envs.calls_at_update = envs.calls + calls
                 envs.times, envs.steps_left = None, 0
         return max(skipped.values(), default=0)
 
     def end_update(self) -> None:
-        for envs in self.by_site.values():
+        for envs in self._envs.values():
             envs.calls_at_update = envs.calls
 
-    def _parts(self, mark: Operation, operands: Sequence[Node], first: int) -> Parts:
+    def _parts(self, mark: JaxOperation, operands: Sequence[JaxNode], first: int) -> Parts:
         names = enumerate(mark.params["label"].parts, start=first)
         return {name: followed(operands[place].value, place, mark, self._tape.seeds) for place, name in names}
 
-    def _with_ids(self, mark: Operation, operands: Sequence[Node], first: int, parts: Parts, site: Site) -> list[Node]:
+    def _with_ids(
+        self, mark: JaxOperation, operands: Sequence[JaxNode], first: int, parts: Parts, site: CallSite
+    ) -> list[JaxNode]:
         """A leaf for each part of some observations, whose followed rows have new ids."""
         envs = len(next(iter(parts.values())))
         ids, leaves = self._tape.rows.new(keys_of(flat(parts, envs)), self._log.clock), []
         for place in range(first, first + len(parts)):
-            leaves.append(leaf := Node(operands[place].value, site))
+            leaves.append(leaf := JaxNode(operands[place].value, site))
             leaf.has_ids = leaf.is_traced = True
             # One array that is yet to be repeated for each env is known by its content, once it has been.
             if all(axes[place] is not None for _, axes in mark.params["vmaps"]):

@@ -8,21 +8,21 @@ import numpy as np
 from jax.extend.core import Literal
 
 from rldiag.sources.jax.marks import MARK
-from rldiag.sources.jax.nodes import Node
+from rldiag.sources.jax.nodes import JaxNode
 from rldiag.sources.jax.programs import (
     CALLS,
     PRINTS,
     STACKING,
+    CallSite,
     CannotReplay,
-    Operation,
-    Site,
+    JaxOperation,
     indexing,
     on_host,
     program_of,
 )
-from rldiag.sources.jax.tape import Tape
+from rldiag.sources.jax.tape import JaxTape
 
-MAX_WORK = 4e6  # operations in one window, as `Tape.work` counts them: about a minute
+MAX_WORK = 4e6  # operations in one window, as `JaxTape.work` counts them: about a minute
 
 
 class StopReplay(Exception):
@@ -30,20 +30,20 @@ class StopReplay(Exception):
 
 
 class MarkListener(Protocol):
-    def on_mark(self, mark: Operation, operands: Sequence[Node], site: Site) -> Sequence[Node]:
+    def on_mark(self, mark: JaxOperation, operands: Sequence[JaxNode], site: CallSite) -> Sequence[JaxNode]:
         """Take note of a mark, and return the nodes that stand for its results."""
 
-    def after_turn(self, loop: Operation) -> None:
+    def after_turn(self, loop: JaxOperation) -> None:
         """After each turn of a loop whose body takes a gradient."""
 
 
 class Interpreter:
     """Replays calls. It leaves out prints, and refuses whatever else could act outside JAX."""
 
-    def __init__(self, tape: Tape, listener: MarkListener) -> None:
+    def __init__(self, tape: JaxTape, listener: MarkListener) -> None:
         self._tape, self._listener = tape, listener
 
-    def run(self, jaxpr: Any, arguments: Sequence[Node], site: Site) -> list[Node]:
+    def run(self, jaxpr: Any, arguments: Sequence[JaxNode], site: CallSite) -> list[JaxNode]:
         """Compute a jaxpr's outputs. `site` is that of its body."""
         program, tape = program_of(jaxpr), self._tape
         nodes = dict(zip(program.inputs, arguments, strict=True))
@@ -57,7 +57,7 @@ class Interpreter:
             nodes.update(zip(equation.outvars, self._apply(operation, inputs, site), strict=False))
         return [_constant(one, site) if type(one) is Literal else nodes[one] for one in program.outputs]
 
-    def _apply(self, operation: Operation, inputs: tuple[Node, ...], site: Site) -> Sequence[Node]:
+    def _apply(self, operation: JaxOperation, inputs: tuple[JaxNode, ...], site: CallSite) -> Sequence[JaxNode]:
         name, params = operation.name, operation.params
         if name == MARK:
             return self._listener.on_mark(operation, inputs, site)
@@ -79,7 +79,7 @@ class Interpreter:
             raise CannotReplay(f"it uses {name}, at {operation.line or site.location()}")
         return self._tape.apply(operation, inputs, site, is_opaque=operation.is_of_env)
 
-    def _scan(self, loop: Operation, inputs: tuple[Node, ...], site: Site) -> list[Node]:
+    def _scan(self, loop: JaxOperation, inputs: tuple[JaxNode, ...], site: CallSite) -> list[JaxNode]:
         params, tape = loop.params, self._tape
         fixed, carried = params["num_consts"], params["num_carry"]
         constants, carry, arrays = inputs[:fixed], list(inputs[fixed : fixed + carried]), inputs[fixed + carried :]
@@ -94,7 +94,7 @@ class Interpreter:
             return self._tape.apply(loop, inputs, site)
         return [*carry, *(tape.apply(STACKING, parts, site)[0] for parts in zip(*turns[::way], strict=True))]
 
-    def _while(self, loop: Operation, inputs: tuple[Node, ...], site: Site) -> list[Node]:
+    def _while(self, loop: JaxOperation, inputs: tuple[JaxNode, ...], site: CallSite) -> list[JaxNode]:
         params = loop.params
         of_test, fixed = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
         carry = list(inputs[fixed:])
@@ -109,19 +109,19 @@ class Interpreter:
             self._after_turn(loop)
         return carry
 
-    def _after_turn(self, loop: Operation) -> None:
+    def _after_turn(self, loop: JaxOperation) -> None:
         if any("gradients" in program.marks for program in loop.inner):
             self._listener.after_turn(loop)
 
 
-def _constant(literal: Any, site: Site) -> Node:
-    node = Node(on_host(literal.val, literal.aval.dtype), site)
+def _constant(literal: Any, site: CallSite) -> JaxNode:
+    node = JaxNode(on_host(literal.val, literal.aval.dtype), site)
     node.has_ids = True
     return node
 
 
-def _either(is_new: Any, new: Node, old: Node) -> Node:
+def _either(is_new: Any, new: JaxNode, old: JaxNode) -> JaxNode:
     """A leaf with the new numbers where the first axes say so, and the old ones elsewhere."""
     chosen = is_new.reshape(is_new.shape + (1,) * (len(new.shape) - is_new.ndim))
     where = np.where if isinstance(new.value, np.ndarray) else jnp.where
-    return Node(where(chosen, new.value, old.value), new.site)
+    return JaxNode(where(chosen, new.value, old.value), new.site)

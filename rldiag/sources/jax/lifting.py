@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rldiag.evidence.arrays import Array
-from rldiag.sources.jax.nodes import Node, ancestors
+from rldiag.sources.jax.nodes import JaxNode, ancestors
 from rldiag.sources.jax.programs import AnyOperation
 
 
@@ -21,7 +21,7 @@ class Instruction(NamedTuple):
     place: int  # among the operation's results
 
 
-def between(starts: Sequence[Node], output: Node) -> list[Node]:
+def between(starts: Sequence[JaxNode], output: JaxNode) -> list[JaxNode]:
     """The nodes that were made from these, and that go into the output; in the order of their making."""
     earliest, reached = min((start.serial for start in starts), default=output.serial), set(starts)
     found = []
@@ -32,7 +32,7 @@ def between(starts: Sequence[Node], output: Node) -> list[Node]:
     return found
 
 
-def evaluate(output: Node, given: Mapping[Node, Array]) -> Array:
+def evaluate(output: JaxNode, given: Mapping[JaxNode, Array]) -> Array:
     """What the output would be, if some of the nodes behind it had the `given` values."""
     values = {node: np.asarray(value, node.value.dtype) for node, value in given.items()}
     for node in between(list(given), output):
@@ -41,7 +41,7 @@ def evaluate(output: Node, given: Mapping[Node, Array]) -> Array:
     return np.asarray(values.get(output, output.value), np.float64)
 
 
-def gradients(output: Node, given: Mapping[Node, Array], through_detach: bool = False) -> list[Array]:
+def gradients(output: JaxNode, given: Mapping[JaxNode, Array], through_detach: bool = False) -> list[Array]:
     """The gradient of the output's sum at each of the `given` nodes, when they have these values.
 
     Each is set apart from what made it. With `through_detach`, a `stop_gradient` stops nothing.
@@ -62,7 +62,7 @@ def gradients(output: Node, given: Mapping[Node, Array], through_detach: bool = 
     return [np.asarray(one, np.float64) for one in found]
 
 
-def as_recorded(*nodes: Node) -> dict[Node, Array]:
+def as_recorded(*nodes: JaxNode) -> dict[JaxNode, Array]:
     return {node: node.value for node in nodes}
 
 

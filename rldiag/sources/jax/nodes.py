@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from rldiag.evidence.arrays import Array
-from rldiag.sources.jax.programs import AnyOperation, Site
+from rldiag.sources.jax.programs import AnyOperation, CallSite
 
 # These keep every number of their one input, and its place in a flat copy.
 RESHAPES = {"reshape", "squeeze", "convert_element_type", "copy", "name", "stop_gradient"}
@@ -26,7 +26,7 @@ WRITES = {"dynamic_update_slice": 1, "scatter": 2}  # each with the place of the
 _serials = count()
 
 
-class Node:
+class JaxNode:
     """One array. It is a leaf if no operation made it, or once the tape has let go of its inputs."""
 
     __slots__ = (
@@ -48,9 +48,9 @@ class Node:
     def __init__(
         self,
         value: Any,
-        site: Site,
+        site: CallSite,
         operation: AnyOperation | None = None,
-        inputs: tuple["Node", ...] = (),
+        inputs: tuple["JaxNode", ...] = (),
         place: int = 0,
     ) -> None:
         self.value, self.site, self.operation, self.inputs = value, site, operation, inputs
@@ -99,8 +99,8 @@ class Node:
 class LayerCall:
     """One product of a batch with weights, and the bias that was added to it."""
 
-    weights: Node
-    output: Node
+    weights: JaxNode
+    output: JaxNode
     width: int  # of its output, for one row
     clock: int  # of the last env step before it
     version: int  # how many optimiser steps came before it
@@ -118,7 +118,7 @@ class LayerCall:
         return unmoved(self.weights).weight
 
 
-def checksum_of(node: Node) -> int:
+def checksum_of(node: JaxNode) -> int:
     return hash(node.value.tobytes())
 
 
@@ -126,7 +126,7 @@ def is_float(dtype: Any) -> bool:
     return isinstance(dtype, np.dtype) and (dtype.kind == "f" or (dtype.kind == "V" and dtype == jnp.bfloat16))
 
 
-def ancestors(nodes: Iterable[Node], goes_past: Callable[[Node], bool] = lambda _: True) -> list[Node]:
+def ancestors(nodes: Iterable[JaxNode], goes_past: Callable[[JaxNode], bool] = lambda _: True) -> list[JaxNode]:
     """These nodes and what they were made from, in the order of their making. The walk stops where it is told to."""
     found = set(waiting := list(nodes))
     while waiting:
@@ -136,38 +136,38 @@ def ancestors(nodes: Iterable[Node], goes_past: Callable[[Node], bool] = lambda 
     return sorted(found, key=attrgetter("serial"))
 
 
-def since_last_layers(*nodes: Node) -> list[Node]:
+def since_last_layers(*nodes: JaxNode) -> list[JaxNode]:
     """These nodes and what they were made from, as far back as the last layers, and as the data that joins those."""
     return ancestors(nodes, lambda node: node.layer is None and (node.is_learned or node.grad))
 
 
-def own_part(*nodes: Node) -> list[Node]:
+def own_part(*nodes: JaxNode) -> list[JaxNode]:
     """As `since_last_layers`; but of nodes with a gradient, only as far as that goes, and so not into their data."""
     if not all(node.grad for node in nodes):
         return since_last_layers(*nodes)
     return ancestors(nodes, lambda node: node.layer is None and node.grad)
 
 
-def heads_behind(*nodes: Node) -> list[Node]:
+def heads_behind(*nodes: JaxNode) -> list[JaxNode]:
     """The outputs of the last layers that these were made from."""
     return [node for node in own_part(*nodes) if node.layer is not None]
 
 
-def unmoved(node: Node) -> Node:
+def unmoved(node: JaxNode) -> JaxNode:
     """What it was before it was reshaped, transposed or cast."""
     while node.layer is None and (node.is_reshape or node.name == "transpose"):
         node = node.inputs[0]
     return node
 
 
-def unbroadcast(node: Node) -> Node:
+def unbroadcast(node: JaxNode) -> JaxNode:
     """What it was before it was reshaped, cast or repeated."""
     while (node := unmoved(node)).name == "broadcast_in_dim":
         node = node.inputs[0]
     return node
 
 
-def base_of_square(node: Node) -> Node | None:
+def base_of_square(node: JaxNode) -> JaxNode | None:
     """The node whose square this one is, if it is one."""
     if node.operation is None:
         return None
@@ -177,7 +177,7 @@ def base_of_square(node: Node) -> Node | None:
     return node.inputs[0] if node.name == "square" or is_power or is_product else None
 
 
-def is_in_a_branch_not_taken(node: Node) -> bool:
+def is_in_a_branch_not_taken(node: JaxNode) -> bool:
     """Whether it is an input of a `cond`'s branch, whose results the first seed throws away.
 
     Under vmap every branch runs, and JAX stops the gradient at the inputs of each that isn't taken.

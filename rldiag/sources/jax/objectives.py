@@ -20,14 +20,14 @@ from rldiag.infer.loss_terms import LossTerm
 from rldiag.infer.stored_rollouts import StoredRollout
 from rldiag.infer.surrogates import Sweep
 from rldiag.sources.jax import acting, critics, policies
-from rldiag.sources.jax.bootstraps import Bootstrap
-from rldiag.sources.jax.nodes import Node
-from rldiag.sources.jax.regressions import Regression
-from rldiag.sources.jax.surrogates import Surrogate
-from rldiag.sources.jax.tape import Tape
+from rldiag.sources.jax.bootstraps import NextValuePart
+from rldiag.sources.jax.nodes import JaxNode
+from rldiag.sources.jax.regressions import CriticTerm
+from rldiag.sources.jax.surrogates import PolicyTerm
+from rldiag.sources.jax.tape import JaxTape
 from rldiag.sources.jax.targets import JaxTargets
 from rldiag.sources.jax.terms import LossGraph
-from rldiag.sources.jax.weights import StepSign
+from rldiag.sources.jax.weights import StepDirection
 from rldiag.sources.objectives import matching
 from rldiag.sources.updates.step_log import StepLog
 
@@ -42,9 +42,9 @@ class ReadLoss:
     graph: LossGraph
     line: str | None  # that takes its gradient
     has_layers: bool  # among those weights; a temperature's loss has none
-    policies: list[tuple[Surrogate, LossTerm]]
-    critics: list[tuple[Regression, LossTerm, Bootstrap | None]]
-    step: StepSign
+    policies: list[tuple[PolicyTerm, LossTerm]]
+    critics: list[tuple[CriticTerm, LossTerm, NextValuePart | None]]
+    step: StepDirection
 
 
 @dataclass
@@ -52,7 +52,7 @@ class Waiting:
     """A reading that waits for its window to end."""
 
     reading: LossPart
-    step: StepSign
+    step: StepDirection
     networks: list[Hashable]  # the names of the last layers that it accounts for
     term: LossTerm | None
 
@@ -60,7 +60,7 @@ class Waiting:
 class JaxObjectives:
     """Studies each loss in each window, and keeps track of the networks whose loss was read."""
 
-    def __init__(self, feed: Feed, log: StepLog, tape: Tape, targets: JaxTargets) -> None:
+    def __init__(self, feed: Feed, log: StepLog, tape: JaxTape, targets: JaxTargets) -> None:
         self._feed, self._log, self._tape, self._targets = feed, log, tape, targets
         self.stored_rollout: Callable[[], StoredRollout | None] = lambda: None  # of a framework that declares one
         self.acts_on_its_rows = False  # a loss's rows were traced back to the arrays that the network acted on
@@ -108,7 +108,7 @@ class JaxObjectives:
                 self._feed.add(formula)
 
     def _keep(
-        self, readings: Iterable[LossPart], loss: ReadLoss, heads: Iterable[Node] = (), term: LossTerm | None = None
+        self, readings: Iterable[LossPart], loss: ReadLoss, heads: Iterable[JaxNode] = (), term: LossTerm | None = None
     ) -> None:
         networks = [_name_of(head, loss) for head in heads] or [loss.line] * loss.has_layers
         for reading in readings:
@@ -117,16 +117,16 @@ class JaxObjectives:
             if isinstance(reading, PolicyGradient) and term is not None:
                 reading.advantage_sign = matching.sign_by_errors(term, [term for _, term, _ in loss.critics])
 
-    def _shares_a_head(self, surrogate: Surrogate, loss: ReadLoss) -> bool:
+    def _shares_a_head(self, surrogate: PolicyTerm, loss: ReadLoss) -> bool:
         return any(not set(surrogate.heads).isdisjoint(regression.heads) for regression, _, _ in loss.critics)
 
-    def _compare_with_acting(self, graph: LossGraph) -> dict[Node, acting.ActedOutputs]:
+    def _compare_with_acting(self, graph: LossGraph) -> dict[JaxNode, acting.ActedOutputs]:
         """Set each trained last layer's outputs beside those that it acted on, and hand that on if it is recurrent."""
-        by_layer: dict[Hashable, list[Node]] = {}
+        by_layer: dict[Hashable, list[JaxNode]] = {}
         for head in graph.heads:
             if head.grad and head.layer is not None:
                 by_layer.setdefault(head.layer.checksum, []).append(head)
-        found: dict[Node, acting.ActedOutputs] = {}
+        found: dict[JaxNode, acting.ActedOutputs] = {}
         for heads in by_layer.values():
             if (outputs := acting.compare_with_acting(heads, self._tape)) is None:
                 continue
@@ -169,6 +169,6 @@ class JaxObjectives:
         return TrainedNetwork(role, network.location, network.is_read, why_unread=network.why_unread)
 
 
-def _name_of(head: Node, loss: ReadLoss) -> Hashable:
+def _name_of(head: JaxNode, loss: ReadLoss) -> Hashable:
     """What a last layer is known by: its weights, or the loss itself if that only goes through it."""
     return (head.layer and head.layer.name) or loss.line

@@ -13,15 +13,15 @@ from rldiag.infer.surrogates import MAX_ROWS, SMALL_SHIFT, swept
 from rldiag.sources.jax.acting import ActedOutputs
 from rldiag.sources.jax.bootstraps import choice_among, count_critics, takes_actions, temperature_in
 from rldiag.sources.jax.lifting import as_recorded, between, evaluate, gradients
-from rldiag.sources.jax.nodes import Node, ancestors, own_part, unbroadcast
-from rldiag.sources.jax.rows import Rows, by_row
-from rldiag.sources.jax.surrogates import Surrogate
+from rldiag.sources.jax.nodes import JaxNode, ancestors, own_part, unbroadcast
+from rldiag.sources.jax.rows import RowIds, by_row
+from rldiag.sources.jax.surrogates import PolicyTerm
 from rldiag.sources.jax.terms import LossGraph
 
 SAME_SHAPE = 1e-2  # relative: how closely a gradient must follow the entropy's
 
 
-def read_surrogate(surrogate: Surrogate, loss: Node) -> PolicyGradient:
+def read_surrogate(surrogate: PolicyTerm, loss: JaxNode) -> PolicyGradient:
     """Sweep the ratio of the new probability to the old."""
     node, sign, rows, ratio = surrogate.log_probs, surrogate.sign, surrogate.rows[:MAX_ROWS], surrogate.ratio
     log_ratios, slope = None, 0.0
@@ -54,7 +54,7 @@ def read_surrogate(surrogate: Surrogate, loss: Node) -> PolicyGradient:
 
 
 def first_ratio(
-    surrogate: Surrogate, reading: PolicyGradient, acted: ActedOutputs | None, update: int
+    surrogate: PolicyTerm, reading: PolicyGradient, acted: ActedOutputs | None, update: int
 ) -> LogProbs | None:
     """The stored log-probabilities beside the new, before any step; None if they differ for no reason that was seen."""
     if (
@@ -75,7 +75,7 @@ def first_ratio(
     return LogProbs(update, rows, 0 * rows, stored, collecting, training, rows >= 0, reading.ratio_at, at_loss=True)
 
 
-def actions_used(output: Node, head: Node, sign: int, rows: Rows) -> tuple[Array, Array] | None:
+def actions_used(output: JaxNode, head: JaxNode, sign: int, rows: RowIds) -> tuple[Array, Array] | None:
     """The (B,) keys of a head's rows, and the column of each that this output rises with the most."""
     ids = rows.ids_of(head)
     if ids is None or head.layer is None or head.layer.width < 2 or output.size * head.layer.width != head.size:
@@ -86,7 +86,7 @@ def actions_used(output: Node, head: Node, sign: int, rows: Rows) -> tuple[Array
     return rows.facts(by_row(ids, ids)[:, 0]).keys, slopes.argmax(axis=1)
 
 
-def read_scored_actions(surrogate: Surrogate, rows: Rows) -> Iterator[ActionUse]:
+def read_scored_actions(surrogate: PolicyTerm, rows: RowIds) -> Iterator[ActionUse]:
     heads = surrogate.heads
     if (
         len(heads) == 1
@@ -99,7 +99,7 @@ def read_scored_actions(surrogate: Surrogate, rows: Rows) -> Iterator[ActionUse]
 
 
 def read_entropy(
-    surrogate: Surrogate, loss: Node, scale: float, rows: Rows, seeds: tuple[int, ...]
+    surrogate: PolicyTerm, loss: JaxNode, scale: float, rows: RowIds, seeds: tuple[int, ...]
 ) -> Iterator[LossPart]:
     """Measure what else pushes a policy, with the products held still. `scale` is the push for an advantage of 1."""
     held, heads = as_recorded(*surrogate.products), surrogate.heads
@@ -125,19 +125,19 @@ def read_entropy(
         yield OtherTerm(location=location)
 
 
-def _line_of_sum(term: set[Node], loss: Node) -> str | None:
+def _line_of_sum(term: set[JaxNode], loss: JaxNode) -> str | None:
     """The line at which the nodes of one term are added to the rest of the loss, and so get their sign."""
     sums = (node for node in own_part(loss) if node not in term and not term.isdisjoint(node.inputs))
     return next((node.location() for node in sums if node.name in ("add", "sub")), None)
 
 
-def _log_std(surrogate: Surrogate) -> Node | None:
+def _log_std(surrogate: PolicyTerm) -> JaxNode | None:
     """The weights whose exponential is a Gaussian policy's standard deviation, if that is the same in every state."""
     exponentials = (node for node in own_part(surrogate.log_probs) if node.name == "exp" and not node.is_learned)
     return next((one for node in exponentials if (one := unbroadcast(node.inputs[0])).weight is not None), None)
 
 
-def read_actor(graph: LossGraph, rows: Rows) -> Iterator[LossPart]:
+def read_actor(graph: LossGraph, rows: RowIds) -> Iterator[LossPart]:
     """Read a loss that would train a policy through critics, whose own weights it leaves alone."""
     loss = graph.loss
     heads = [head for head in graph.nodes if head.layer and head.layer.name is None]

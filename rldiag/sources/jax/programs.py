@@ -32,7 +32,7 @@ class CannotReplay(Exception):
     """Says why a compiled call can't be run on the host."""
 
 
-class Operation:
+class JaxOperation:
     """One equation of a jaxpr."""
 
     def __init__(self, equation: Any) -> None:
@@ -45,7 +45,7 @@ class Operation:
         self._rule = None if has_keys else RULES.get(self.name)
 
     @cached_property
-    def inner(self) -> list["Program"]:
+    def inner(self) -> list["JaxProgram"]:
         """The functions that it calls."""
         return [program_of(jaxpr) for jaxpr in core.jaxprs_in_params(self.params)]
 
@@ -68,11 +68,15 @@ class Operation:
         return all(one.is_pure for one in self.inner) and (self.name in RULES or primitive in _jaxs_primitives())
 
     @cached_property
-    def line(self) -> str | None:
-        """The innermost of the user's that was running as it was traced, since its jit began."""
+    def lines(self) -> tuple[str, ...]:
+        """The user's that were running as it was traced, since its jit began; the innermost first."""
         traceback = self.equation.source_info.traceback
         frames = (frame for frame in (traceback.frames if traceback else ()) if is_users_file(frame.file_name))
-        return next((line_in_words(frame.file_name, frame.line_num) for frame in frames), None)
+        return tuple(line_in_words(frame.file_name, frame.line_num) for frame in frames)
+
+    @property
+    def line(self) -> str | None:
+        return next(iter(self.lines), None)
 
     @cached_property
     def line_in_loss(self) -> str | None:
@@ -102,7 +106,7 @@ class Operation:
 
 
 class Indexing:
-    """Takes a scan's inputs for one turn of its loop. It has the methods of an `Operation`, as `Stacking` has."""
+    """Takes a scan's inputs for one turn of its loop. It has the methods of an `JaxOperation`, as `Stacking` has."""
 
     name, line, params = "index", None, dict[str, Any]()
 
@@ -129,24 +133,33 @@ class Stacking:
     rearranged = on_host
 
 
-AnyOperation = Operation | Indexing | Stacking
+AnyOperation = JaxOperation | Indexing | Stacking
 indexing, STACKING = cache(Indexing), Stacking()
 
 
-class Site:
+class CallSite:
     """One chain of calls, from the program's line that made a compiled call down to a function inside it."""
 
-    def __init__(self, caller: "Site | None", operation: Operation | None = None, line: str | None = None) -> None:
+    def __init__(
+        self, caller: "CallSite | None", operation: JaxOperation | None = None, line: str | None = None
+    ) -> None:
         self._caller, self._operation, self._line = caller, operation, line
-        self._inner: dict[Operation, Site] = {}
+        self._inner: dict[JaxOperation, CallSite] = {}
 
     @property
-    def root(self) -> "Site":
+    def root(self) -> "CallSite":
         return self if self._caller is None else self._caller.root
 
-    def inside(self, operation: Operation) -> "Site":
+    @cached_property
+    def lines(self) -> tuple[str | None, ...]:
+        """The user's lines along the chain. They stay the same when JAX traces a function again."""
+        if self._caller is None or self._operation is None:
+            return (self._line,)
+        return (*self._operation.lines, *self._caller.lines)
+
+    def inside(self, operation: JaxOperation) -> "CallSite":
         if operation not in self._inner:
-            self._inner[operation] = Site(self, operation)
+            self._inner[operation] = CallSite(self, operation)
         return self._inner[operation]
 
     def location(self) -> str | None:
@@ -161,19 +174,19 @@ class Site:
         return self._caller.line_in_loss() or self._operation.line_in_loss
 
 
-class Program:
+class JaxProgram:
     """One jaxpr."""
 
     def __init__(self, jaxpr: Any) -> None:
         self.constants, self.inputs, self.outputs = jaxpr.constvars, jaxpr.invars, jaxpr.outvars
-        self.operations = list(map(Operation, jaxpr.eqns))
-        self._sites: dict[str | None, Site] = {}
+        self.operations = list(map(JaxOperation, jaxpr.eqns))
+        self._sites: dict[str | None, CallSite] = {}
 
-    def site_at(self, line: str | None) -> Site:
+    def site_at(self, line: str | None) -> CallSite:
         """The site of the calls that this line of the program makes of it."""
-        return self._sites.setdefault(line, Site(None, line=line))
+        return self._sites.setdefault(line, CallSite(None, line=line))
 
-    def walk(self) -> Iterator[Operation]:
+    def walk(self) -> Iterator[JaxOperation]:
         """Yield its operations, and those of all that it calls."""
         for operation in self.operations:
             yield operation
@@ -220,7 +233,7 @@ class Program:
         pairs = zip(of_losses, deepest.get("step", of_losses), strict=False)
         return tuple(one.size for one, _ in takewhile(lambda pair: pair[0].size == pair[1].size, pairs))
 
-    def training_loop(self, site: Site) -> tuple[Operation, Site] | None:
+    def training_loop(self, site: CallSite) -> tuple[JaxOperation, CallSite] | None:
         """The innermost loop whose every turn collects steps and learns from them, and the site of its body."""
         for one in self.operations:
             for program in (program for program in one.inner if program.trains):
@@ -230,9 +243,9 @@ class Program:
                     return one, site.inside(one)
         return None
 
-    def steps(self, site: Site) -> Counter[tuple[Site, Operation]]:
+    def steps(self, site: CallSite) -> Counter[tuple[CallSite, JaxOperation]]:
         """How often it reaches each mark of a step, if it takes every branch, and each `while` loops once."""
-        counts: Counter[tuple[Site, Operation]] = Counter()
+        counts: Counter[tuple[CallSite, JaxOperation]] = Counter()
         for one in self.operations if "step" in self.marks else ():
             if one.name == MARK and one.params["kind"] == "step":
                 counts[site, one] = 1
@@ -242,14 +255,14 @@ class Program:
         return counts
 
 
-_programs: weakref.WeakKeyDictionary[Any, Program] = weakref.WeakKeyDictionary()
+_programs: weakref.WeakKeyDictionary[Any, JaxProgram] = weakref.WeakKeyDictionary()
 
 
-def program_of(jaxpr: Any) -> Program:
+def program_of(jaxpr: Any) -> JaxProgram:
     """The program of a jaxpr, closed or not, made once."""
     jaxpr = getattr(jaxpr, "jaxpr", jaxpr)
     if jaxpr not in _programs:
-        _programs[jaxpr] = Program(jaxpr)
+        _programs[jaxpr] = JaxProgram(jaxpr)
     return _programs[jaxpr]
 
 

@@ -1,7 +1,6 @@
 """Follow one JAX learner's updates: read the losses that a replay comes to, and hand each part to what judges it."""
 
 from collections.abc import Sequence
-from math import nan
 from types import FrameType
 
 import numpy as np
@@ -12,22 +11,22 @@ from rldiag.evidence.feed import Feed
 from rldiag.evidence.rollout import Rollout
 from rldiag.evidence.steps import Step
 from rldiag.evidence.targets import Targets
-from rldiag.evidence.updates import Loss, OptimiserStep, TargetGradient
+from rldiag.evidence.updates import Loss, TargetGradient
 from rldiag.infer.history import History
 from rldiag.infer.rows import flat, keys_of
 from rldiag.sources.framework import Depth
 from rldiag.sources.jax import dispatch
-from rldiag.sources.jax.bootstraps import Bootstrap
+from rldiag.sources.jax.bootstraps import NextValuePart
 from rldiag.sources.jax.gymnax import GymnaxSteps
-from rldiag.sources.jax.nodes import Node, checksum_of, unmoved
+from rldiag.sources.jax.nodes import JaxNode, checksum_of, unmoved
 from rldiag.sources.jax.objectives import JaxObjectives, ReadLoss
-from rldiag.sources.jax.programs import Operation, Site
-from rldiag.sources.jax.regressions import Regression
+from rldiag.sources.jax.programs import CallSite, JaxOperation
+from rldiag.sources.jax.regressions import CriticTerm
 from rldiag.sources.jax.rows import NO_ROW
-from rldiag.sources.jax.tape import Tape
+from rldiag.sources.jax.tape import JaxTape
 from rldiag.sources.jax.targets import JaxTargets
 from rldiag.sources.jax.terms import LossGraph
-from rldiag.sources.jax.weights import StepSign, WeightHistory
+from rldiag.sources.jax.weights import StepDirection, WeightHistory
 from rldiag.sources.updates.expectations import OF_UPDATES
 from rldiag.sources.updates.schedule import Schedule
 from rldiag.sources.updates.step_log import OF_AGENTS, StepLog
@@ -48,7 +47,7 @@ class JaxReader(WindowedReader):
 
     def __init__(self, feed: Feed, log: StepLog, schedule: Schedule, depth: Depth, outside: FrameType | None) -> None:
         super().__init__(feed, log, schedule, depth)
-        self.tape, self._weights = Tape(log.observations, self._take_awaiting_form), WeightHistory()
+        self.tape, self._weights = JaxTape(log.observations, self._take_awaiting_form), WeightHistory()
         self.gymnax = GymnaxSteps(log, self.tape)
         self.targets = JaxTargets(feed, log, self.tape, self._weights, depth >= Depth.TARGETS, outside)
         self.objectives = JaxObjectives(feed, log, self.tape, self.targets)
@@ -60,12 +59,12 @@ class JaxReader(WindowedReader):
         self._awaiting_form: Array | None = None  # (N,) the keys of observations that no network has been given yet
         self._clock_before = self._calls_before = self._usual_gap = 0  # at the last update; calls between two
         self._actions = -1, np.empty(0)  # as of this clock, the first number of each continuous action
-        self._steps: list[StepSign] = []  # whose gradients haven't been seen to move weights yet
+        self._steps: list[StepDirection] = []  # whose gradients haven't been seen to move weights yet
         # Of the loss whose gradient is being taken:
         self._line: str | None = None
-        self._given: Sequence[Node] = ()  # its weights, as the program had them
-        self._marked: list[Node] = []  # and as the loss has them
-        self._loss: tuple[Node, StepSign] | None = None
+        self._given: Sequence[JaxNode] = ()  # its weights, as the program had them
+        self._marked: list[JaxNode] = []  # and as the loss has them
+        self._loss: tuple[JaxNode, StepDirection] | None = None
 
     def set_tracing(self, wanted: bool) -> None:
         was_tracing = self.is_tracing
@@ -120,20 +119,20 @@ class JaxReader(WindowedReader):
 
     # Marks
 
-    def on_weights(self, mark: Operation, weights: Sequence[Node], site: Site) -> list[Node]:
+    def on_weights(self, mark: JaxOperation, weights: Sequence[JaxNode], site: CallSite) -> list[JaxNode]:
         """Begin a loss. Returns the nodes through which its gradient is taken."""
         self.tape.open_loss()
         if self.tape.losses_open > 1:
             return list(weights)
         self.update.losses += 1
         self._line, self._given, self._loss = mark.line or site.location(), weights, None
-        self._marked = [Node(one.value, site) for one in weights]
+        self._marked = [JaxNode(one.value, site) for one in weights]
         for place, node in enumerate(self._marked):
             node.grad = node.has_ids = node.is_traced = True
             node.weight = self._line, len(weights), place, node.shape
         return self._marked
 
-    def on_loss(self, loss: Node) -> None:
+    def on_loss(self, loss: JaxNode) -> None:
         """Read a loss, unless it is only a part of another, or this update has shown enough."""
         if self.tape.losses_open != 1:
             return
@@ -141,12 +140,12 @@ class JaxReader(WindowedReader):
             self._loss = loss, self._read_loss(loss)
         self.tape.is_backward = True
 
-    def on_gradients(self, gradients: Sequence[Node], site: Site) -> list[Node]:
+    def on_gradients(self, gradients: Sequence[JaxNode], site: CallSite) -> list[JaxNode]:
         """End a loss, and follow its gradients into the optimiser."""
         self.tape.close_loss(self._marked)
         if self.tape.losses_open:
             return list(gradients)
-        leaves = [Node(one.value, site) for one in gradients]
+        leaves = [JaxNode(one.value, site) for one in gradients]
         for leaf in leaves:
             leaf.has_ids = leaf.is_traced = True
         if self._loss is not None and len(leaves) == len(self._given):
@@ -162,7 +161,7 @@ class JaxReader(WindowedReader):
         self._given, self._marked, self._loss = (), [], None
         return leaves
 
-    def _look_for_step(self, total: Node) -> None:
+    def _look_for_step(self, total: JaxNode) -> None:
         """See whether a sum moves weights by the gradients of some losses."""
         if not (stepped := [step for step in self._steps if step.look_at(total)]):
             return
@@ -170,13 +169,12 @@ class JaxReader(WindowedReader):
         self.tape.on_sum = self._look_for_step if self._steps else None
         self.tape.version, self._schedule.optimiser_steps = self.tape.version + 1, self._schedule.optimiser_steps + 1
         self.update.optimisers.add(0)
-        self._feed.add(OptimiserStep(self._log.steps, nan))
         if self.update.tracing is Tracing.ON and self._has_shown_enough():
             self.update.tracing = Tracing.ENOUGH
 
     # One loss
 
-    def _read_loss(self, loss: Node) -> StepSign:
+    def _read_loss(self, loss: JaxNode) -> StepDirection:
         update, targets, step = self.update, self.targets, self._log.steps
         self._schedule.losses, update.traced_losses = self._schedule.losses + 1, update.traced_losses + 1
         graph = LossGraph(loss, self.tape.rows, self._are_actions)
@@ -189,7 +187,7 @@ class JaxReader(WindowedReader):
             any(len(one.shape) > 1 + len(self.tape.seeds) for one in self._marked),
             [(one, targets.add_surrogate(one, loss, turn)) for turn, one in enumerate(graph.surrogates)],
             [(one, *targets.add_regression(one, loss, turn)) for turn, one in enumerate(graph.regressions)],
-            StepSign(),
+            StepDirection(),
         )
         for term in (*(term for _, term in read.policies), *(term for _, term, _ in read.critics)):
             update.rows[term.site] = update.rows.get(term.site, 0) + round(
@@ -208,7 +206,7 @@ class JaxReader(WindowedReader):
         self.objectives.study(read, is_fresh=not update.optimisers, update=self.count)
         return read.step
 
-    def _is_of_later_rows(self, regression: Regression, bootstrap: Bootstrap) -> bool:
+    def _is_of_later_rows(self, regression: CriticTerm, bootstrap: NextValuePart) -> bool:
         """Whether each row bootstraps from the one in its own place, a fixed number of the network's inputs later."""
         own, later = map(self.tape.rows.ids_of, (regression.prediction, bootstrap.node))
         if own is None or later is None or own.size != later.size or later.ravel()[regression.rows].min() == NO_ROW:
@@ -217,7 +215,7 @@ class JaxReader(WindowedReader):
         gaps = then.clocks - now.clocks
         return bool((now.places == then.places).all() and gaps.min() == gaps.max() > 0 and np.ptp(now.clocks))
 
-    def _are_actions(self, node: Node) -> bool:
+    def _are_actions(self, node: JaxNode) -> bool:
         """Whether an array holds continuous actions that the env got."""
         if node.is_learned:
             return False

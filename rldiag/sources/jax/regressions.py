@@ -6,30 +6,32 @@ from dataclasses import dataclass
 import numpy as np
 
 from rldiag.evidence.arrays import Array
-from rldiag.sources.jax.nodes import Node, base_of_square, heads_behind, own_part, unbroadcast
-from rldiag.sources.jax.rows import Rows, chosen_rows, inner_axes
+from rldiag.sources.jax.nodes import JaxNode, base_of_square, heads_behind, own_part, unbroadcast
+from rldiag.sources.jax.rows import RowIds, chosen_rows, inner_axes
 
 SIGNS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}
-Summands = list[tuple[int, Node]]
+Summands = list[tuple[int, JaxNode]]
 
 
 @dataclass(eq=False)
-class Regression:
+class CriticTerm:
     """One critic's values, and the target that a penalty on their error draws them to."""
 
-    errors: list[Node]  # The second is that of a clipped value, if there is one.
-    prediction: Node
+    errors: list[JaxNode]  # The second is that of a clipped value, if there is one.
+    prediction: JaxNode
     target: Summands  # each part with its sign; one, unless the loss adds the parts up itself
     rows: Array  # (B,) places in a flat copy of the error
 
     @property
-    def heads(self) -> list[Node]:
+    def heads(self) -> list[JaxNode]:
         return [head for head in heads_behind(self.prediction) if head.grad]
 
 
-def find_regressions(nodes: Sequence[Node], rows: Rows, are_actions: Callable[[Node], bool]) -> list[Regression]:
+def find_regressions(
+    nodes: Sequence[JaxNode], rows: RowIds, are_actions: Callable[[JaxNode], bool]
+) -> list[CriticTerm]:
     """Those among a loss's nodes. `are_actions` says whether an array holds continuous actions that the env got."""
-    found: list[Regression] = []
+    found: list[CriticTerm] = []
     for node in nodes:
         error = base_of_square(node) or (node.inputs[0] if node.name == "abs" else None)
         if (
@@ -48,7 +50,7 @@ def find_regressions(nodes: Sequence[Node], rows: Rows, are_actions: Callable[[N
     return found
 
 
-def _regression_of(error: Node, rows: Rows) -> Regression | None:
+def _regression_of(error: JaxNode, rows: RowIds) -> CriticTerm | None:
     """Take an error apart into a prediction and its target, if it has one number of each for a row."""
     if error.name not in ("add", "sub") or error.layer is not None:
         return None
@@ -63,10 +65,10 @@ def _regression_of(error: Node, rows: Rows) -> Regression | None:
         return None
     places = chosen_rows(ids)
     is_constant = not any(part.is_learned or unbroadcast(part).size >= len(places) for _, part in target)
-    return None if is_constant or not len(places) else Regression([error], prediction, target, places)
+    return None if is_constant or not len(places) else CriticTerm([error], prediction, target, places)
 
 
-def _is_drawn_around(sample: Node, mean: Node, rows: Rows) -> bool:
+def _is_drawn_around(sample: JaxNode, mean: JaxNode, rows: RowIds) -> bool:
     """Whether one array was made from the other's own output, for the same rows."""
     if not sample.grad or set(heads_behind(sample)).isdisjoint(heads_behind(mean)):
         return False
@@ -74,7 +76,7 @@ def _is_drawn_around(sample: Node, mean: Node, rows: Rows) -> bool:
     return first is not None and second is not None and np.array_equal(first, second)
 
 
-def _unscaled(node: Node) -> Node:
+def _unscaled(node: JaxNode) -> JaxNode:
     """What an error was before it was reshaped, scaled or masked."""
     while node.layer is None and len(learned := [one for one in node.inputs if one.grad]) == 1:
         is_scaled = node.name in ("mul", "neg", "select_n") or (node.name == "div" and learned[0] is node.inputs[0])
@@ -84,7 +86,7 @@ def _unscaled(node: Node) -> Node:
     return node
 
 
-def _summands(node: Node, sign: int, is_whole: bool = False) -> Iterator[tuple[int, Node]]:
+def _summands(node: JaxNode, sign: int, is_whole: bool = False) -> Iterator[tuple[int, JaxNode]]:
     """Take a sum apart, as far as it mixes a gradient with each row's own data."""
     has_data = any(not one.grad and unbroadcast(one).size == node.size for one in node.inputs)
     if node.name in SIGNS and node.grad and node.layer is None and (is_whole or has_data):
@@ -94,10 +96,10 @@ def _summands(node: Node, sign: int, is_whole: bool = False) -> Iterator[tuple[i
         yield sign, node
 
 
-def _is_weighted(node: Node) -> bool:
+def _is_weighted(node: JaxNode) -> bool:
     """Whether a product lies between this array of one number for each row, and its network."""
     return any(one.name == "mul" and one.size == node.size for one in own_part(node) if one.layer is None and one.grad)
 
 
-def _share_a_part(first: Regression, second: Regression) -> bool:
+def _share_a_part(first: CriticTerm, second: CriticTerm) -> bool:
     return not {part for _, part in first.target}.isdisjoint(part for _, part in second.target)

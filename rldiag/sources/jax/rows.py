@@ -11,7 +11,7 @@ import numpy as np
 
 from rldiag.evidence.arrays import Array
 from rldiag.infer.rows import Observations, keys_of
-from rldiag.sources.jax.nodes import MOVES, Node, ancestors
+from rldiag.sources.jax.nodes import MOVES, JaxNode, ancestors
 from rldiag.sources.jax.programs import LAYERS
 
 NO_ROW = -1
@@ -30,7 +30,7 @@ class RowFacts(NamedTuple):
     sizes: Array
 
 
-class Rows:
+class RowIds:
     """Hands out ids, and works out those of any node."""
 
     def __init__(self, observations: Observations) -> None:
@@ -57,7 +57,7 @@ class Rows:
         forms, clocks, places, sizes = self._facts[ids % KNOWN].T
         return RowFacts(self.observations.resolved(forms.astype(np.uint64)), clocks, places, sizes)
 
-    def adopt(self, node: Node, width: int, keys: Array | None = None) -> None:
+    def adopt(self, node: JaxNode, width: int, keys: Array | None = None) -> None:
         """Give ids to the rows of a first layer's input that is no known observation, `width` numbers each.
 
         With (B,) `keys`, they are the program's forms of those observations. Without, their clock counts such inputs.
@@ -72,7 +72,7 @@ class Rows:
             ids = self.new(forms, self.clock)
         node.ids, node.has_ids = _spread(ids, node.shape, width), True
 
-    def ids_of(self, node: Node) -> Array | None:
+    def ids_of(self, node: JaxNode) -> Array | None:
         """The id of each of its numbers, NO_ROW for some; None if it has no rows."""
         if not node.has_ids:
             for one in ancestors([node], lambda one: not one.has_ids):
@@ -80,7 +80,7 @@ class Rows:
                     one.ids, one.has_ids = self._recognised(one, _inherited(one) if one.inputs else None), True
         return node.ids
 
-    def _recognised(self, node: Node, ids: Array | None) -> Array | None:
+    def _recognised(self, node: JaxNode, ids: Array | None) -> Array | None:
         """Add ids for those of its rows that have none, and that hold an observation."""
         is_data = not (node.is_learned or node.grad) and isinstance(node.value, np.ndarray) and node.value.dtype != bool
         if (
@@ -140,7 +140,7 @@ def by_row(numbers: Array, ids: Array) -> Array:
     return rows[firsts >= (KNOWN if ids.max() >= KNOWN else 0)]
 
 
-def _inherited(node: Node) -> Array | None:
+def _inherited(node: JaxNode) -> Array | None:
     """The ids that a node gets from its inputs."""
     assert node.operation is not None
     name, inputs, params = node.name, node.inputs[node.name == "select_n" :], node.operation.params
@@ -171,7 +171,7 @@ def _fits(small: tuple[int, ...], shape: tuple[int, ...]) -> bool:
     )
 
 
-def _through_product(ids: Array, side: int, product: Node) -> Array:
+def _through_product(ids: Array, side: int, product: JaxNode) -> Array:
     """The ids of one operand of a `dot_general`, laid out as its result is."""
     assert product.operation is not None
     summed, batch = (axes[side] for axes in product.operation.params["dimension_numbers"])
@@ -181,7 +181,7 @@ def _through_product(ids: Array, side: int, product: Node) -> Array:
     return np.expand_dims(kept, tuple(range(start, start + others)))
 
 
-def _moved(node: Node) -> Array | None:
+def _moved(node: JaxNode) -> Array | None:
     """Rearrange the ids as the operation rearranges the numbers."""
     assert node.operation is not None
     places = (0, 2) if node.name == "scatter" else range(MOVES[node.name] or len(node.inputs))

@@ -7,28 +7,28 @@ import numpy as np
 
 from rldiag.evidence.arrays import Array
 from rldiag.sources.jax.lifting import as_recorded, gradients
-from rldiag.sources.jax.nodes import Node, ancestors, base_of_square, heads_behind, own_part, unbroadcast, unmoved
-from rldiag.sources.jax.rows import Rows, chosen_rows, inner_axes
+from rldiag.sources.jax.nodes import JaxNode, ancestors, base_of_square, heads_behind, own_part, unbroadcast, unmoved
+from rldiag.sources.jax.rows import RowIds, chosen_rows, inner_axes
 
 LOGARITHMS, SUMS, CLIPS = ("log", "log1p"), ("add", "sub", "reduce_sum"), ("max", "min", "clamp")
 ROUNDING = 1e-6  # of the log-probability of an action that is certain
 
 
 @dataclass(eq=False)
-class Surrogate:
+class PolicyTerm:
     """The log-probabilities of some actions, and their products with the advantages: two, if the ratio is clipped."""
 
-    log_probs: Node
+    log_probs: JaxNode
     sign: int  # -1 if that node holds their negatives
     rows: Array  # (B,) places in a flat copy of it
-    ratio: Node | None = None
-    old: Node | None = None  # the stored log-probabilities, in the ratio
-    clip: Node | None = None
-    products: list[Node] = field(default_factory=list)
-    factors: list[Node] = field(default_factory=list)  # of each product
+    ratio: JaxNode | None = None
+    old: JaxNode | None = None  # the stored log-probabilities, in the ratio
+    clip: JaxNode | None = None
+    products: list[JaxNode] = field(default_factory=list)
+    factors: list[JaxNode] = field(default_factory=list)  # of each product
 
     @property
-    def heads(self) -> list[Node]:
+    def heads(self) -> list[JaxNode]:
         return [head for head in heads_behind(self.log_probs) if head.grad]
 
     @property
@@ -36,10 +36,10 @@ class Surrogate:
         return any(node.grad and node.is_learned and base_of_square(node) for node in own_part(self.log_probs))
 
 
-def find_surrogates(nodes: Sequence[Node], rows: Rows) -> list[Surrogate]:
+def find_surrogates(nodes: Sequence[JaxNode], rows: RowIds) -> list[PolicyTerm]:
     """Those among a loss's nodes, which come in the order of their making."""
-    found: dict[Node, Surrogate] = {}
-    weighted: set[Node] = set()  # A later factor is a mask, or a sample's weight.
+    found: dict[JaxNode, PolicyTerm] = {}
+    weighted: set[JaxNode] = set()  # A later factor is a mask, or a sample's weight.
     for node in nodes:
         if not weighted.isdisjoint(node.inputs):
             weighted.add(node)
@@ -55,13 +55,13 @@ def find_surrogates(nodes: Sequence[Node], rows: Rows) -> list[Surrogate]:
     return list(found.values())
 
 
-def _may_be_advantages(factor: Node, product: Node) -> bool:
+def _may_be_advantages(factor: JaxNode, product: JaxNode) -> bool:
     """Whether it has a number of its own for each row, and is no mask."""
     is_constant = factor.operation is None and not factor.shape
     return unbroadcast(factor).size == product.size and not is_constant and not np.isin(factor.value, (0, 1)).all()
 
 
-def _surrogate_behind(node: Node, rows: Rows) -> Surrogate | None:
+def _surrogate_behind(node: JaxNode, rows: RowIds) -> PolicyTerm | None:
     """Go back through any clip, scale and ratio, and see whether log-probabilities are behind these numbers."""
     ratio = old = clip = None
     while old is None and node.layer is None and len(learned := [one for one in node.inputs if one.grad]) == 1:
@@ -83,10 +83,10 @@ def _surrogate_behind(node: Node, rows: Rows) -> Surrogate | None:
         node = node.inputs[0]
     if not node.grad or (ids := rows.ids_of(node)) is None or not (sign := sign_of_log_probs(node)):
         return None
-    return Surrogate(node, sign, chosen_rows(ids), ratio, old, clip)
+    return PolicyTerm(node, sign, chosen_rows(ids), ratio, old, clip)
 
 
-def sign_of_log_probs(node: Node) -> int:
+def sign_of_log_probs(node: JaxNode) -> int:
     """1 if an array with a number for each row holds log-probabilities, -1 if their negatives, and 0 if neither."""
     own = {one for one in own_part(node) if one.is_learned and one.layer is None and one.grad == node.grad}
     if (square := _gaussians_square(node, own)) is not None:  # A density falls as that grows.
@@ -99,7 +99,7 @@ def sign_of_log_probs(node: Node) -> int:
     return -1 if is_of_a_softmax and (node.value >= -ROUNDING).all() else 0
 
 
-def _gaussians_square(density: Node, own: set[Node]) -> Node | None:
+def _gaussians_square(density: JaxNode, own: set[JaxNode]) -> JaxNode | None:
     """The square of an action's distance from the mean, or of the noise that it was drawn with.
 
     `own` are the nodes between the density and its network. A square inside a logarithm only corrects for a tanh.
@@ -111,7 +111,7 @@ def _gaussians_square(density: Node, own: set[Node]) -> Node | None:
     return next(iter(distances or (noises if density.name in SUMS else ())), None)
 
 
-def _squares_a_distance(node: Node) -> bool:
+def _squares_a_distance(node: JaxNode) -> bool:
     """Whether it is the square of a difference, which may have been scaled. A variance is a square too."""
     base = base_of_square(node)
     while base is not None and base.layer is None and (base.is_reshape or base.name in ("div", "mul", "neg")):

@@ -10,9 +10,9 @@ import numpy as np
 
 from rldiag.evidence.arrays import Array
 from rldiag.infer.rows import Observations
-from rldiag.sources.jax.nodes import WRITES, LayerCall, Node, ancestors, is_float, unbroadcast, unmoved
-from rldiag.sources.jax.programs import LAYERS, STACKING, AnyOperation, Site, on_host
-from rldiag.sources.jax.rows import KNOWN, NO_ROW, Rows, compact
+from rldiag.sources.jax.nodes import WRITES, JaxNode, LayerCall, ancestors, is_float, unbroadcast, unmoved
+from rldiag.sources.jax.programs import LAYERS, STACKING, AnyOperation, CallSite, on_host
+from rldiag.sources.jax.rows import KNOWN, NO_ROW, RowIds, compact
 
 MAX_BYTES = 2**27  # of nodes, beyond which their inputs are let go of, at the next place where that does no harm
 MAX_LAYER_CALLS = 2**15  # that are kept, the latest
@@ -22,43 +22,45 @@ NODE_BYTES = 256  # besides its numbers
 NUMBERS_AS_ONE_OPERATION = 2**13  # Computing so many takes as long as the interpreter's own work on one operation.
 
 
-class Tape:
+class JaxTape:
     """The graph of one learner's replays, since it was last cut."""
 
     def __init__(self, observations: Observations, awaiting_form: Callable[[], Array | None]) -> None:
         """`awaiting_form` gives the (N,) keys of the env's latest observations, once, if no network had them yet."""
-        self.rows, self._awaiting_form = Rows(observations), awaiting_form
+        self.rows, self._awaiting_form = RowIds(observations), awaiting_form
         self.calls: dict[LayerCall, None] = {}  # of last layers, in order
-        self.stacks: list[Node] = []  # the outputs of scans, in this update
+        self.stacks: list[JaxNode] = []  # the outputs of scans, in this update
         self.constants: dict[float, None] = {}  # that something was multiplied by
         self.has_gradient = False  # in this update; so any further constant is the optimiser's
         self.version = 0  # optimiser steps
         self.work = 0.0  # operations in this window, the large ones counted as several
-        self.seeds: tuple[int, ...] = ()  # as in `Program`; only the first is read
+        self.seeds: tuple[int, ...] = ()  # as in `JaxProgram`; only the first is read
         self.losses_open = 0  # gradients that are being taken, one inside another
         self.is_backward = False  # Nothing asks how a gradient was computed, so its nodes keep no inputs.
         self.rounding = 0.0  # how far a replayed output of a network was from the real one, as a share of its size
-        self.on_sum: Callable[[Node], None] | None = None  # is told of each sum, while an optimiser's step is awaited
-        self._nodes: list[Node] = []
+        self.on_sum: Callable[[JaxNode], None] | None = (
+            None  # is told of each sum, while an optimiser's step is awaited
+        )
+        self._nodes: list[JaxNode] = []
         self._bytes = self._first_of_loss = 0
-        self._links: dict[int, tuple[weakref.ref[Any], Node]] = {}  # by the identity of the program's array
+        self._links: dict[int, tuple[weakref.ref[Any], JaxNode]] = {}  # by the identity of the program's array
 
     # The program's arrays
 
-    def linked(self, array: Any) -> Node | None:
+    def linked(self, array: Any) -> JaxNode | None:
         reference, node = self._links.get(id(array), (None, None))
         return node if reference is not None and reference() is array else None
 
-    def node_of(self, array: Any, dtype: Any, site: Site) -> Node:
+    def node_of(self, array: Any, dtype: Any, site: CallSite) -> JaxNode:
         """The node that computed one of a call's arguments; or else a leaf with a copy of it."""
         if (node := self.linked(array)) is None:
-            node = Node(on_host(array, dtype), site)
+            node = JaxNode(on_host(array, dtype), site)
             self._bytes += node.value.nbytes + NODE_BYTES
             if isinstance(array, jax.Array):  # which can't change, as one of NumPy's can
                 self._links[id(array)] = weakref.ref(array), node
         return node
 
-    def link(self, nodes: Sequence[Node], arrays: Sequence[Any]) -> None:
+    def link(self, nodes: Sequence[JaxNode], arrays: Sequence[Any]) -> None:
         """Let a replay's results stand for the real call's, and take on their numbers, which round differently."""
         for node, array in zip(nodes, arrays, strict=True):
             self._links[id(array)] = weakref.ref(array), node
@@ -111,7 +113,7 @@ class Tape:
             self._first_of_loss = len(self._nodes)
         self.losses_open += 1
 
-    def close_loss(self, weights: Sequence[Node]) -> None:
+    def close_loss(self, weights: Sequence[JaxNode]) -> None:
         """End its backward pass. What it computed is plain data to any later loss."""
         self.losses_open -= 1
         if not self.losses_open:
@@ -122,20 +124,20 @@ class Tape:
     # Operations
 
     def apply(
-        self, operation: AnyOperation, inputs: tuple[Node, ...], site: Site, is_opaque: bool = False
-    ) -> list[Node]:
+        self, operation: AnyOperation, inputs: tuple[JaxNode, ...], site: CallSite, is_opaque: bool = False
+    ) -> list[JaxNode]:
         """Compute an operation, and return a node for each result. One that `is_opaque` gives leaves."""
         values = operation.on_host(*[one.value for one in inputs])
         self.work += 1 + sum(value.size for value in values) / NUMBERS_AS_ONE_OPERATION
         if self.is_backward or is_opaque:
-            return [Node(value, site, operation) for value in values]
+            return [JaxNode(value, site, operation) for value in values]
         grad = is_learned = is_traced = False
         for one in inputs:
             grad, is_learned, is_traced = grad or one.grad, is_learned or one.is_learned, is_traced or one.is_traced
         name, nodes = operation.name, []
         is_learned &= grad or name not in WRITES  # What a memory holds is data, wherever it came from.
         for place, value in enumerate(values):
-            nodes.append(node := Node(value, site, operation, inputs, place))
+            nodes.append(node := JaxNode(value, site, operation, inputs, place))
             node.grad = grad and name != "stop_gradient" and is_float(value.dtype)
             node.is_learned = is_learned and value.dtype != bool  # A flag is data, whatever it was decided by.
             node.is_traced, node.has_ids = is_traced, not inputs
@@ -154,7 +156,7 @@ class Tape:
             self.constants |= {round(float(one.value), 7): None for one in inputs if one.has_ids and not one.shape}
         return nodes
 
-    def _look_for_layer(self, product: Node) -> None:
+    def _look_for_layer(self, product: JaxNode) -> None:
         """Note a product as a layer's, if one side has rows and the other is weights, which no layer computed."""
         if all(one.is_learned for one in product.inputs) or (side := self._data_side(product)) is None:
             return
@@ -180,7 +182,7 @@ class Tape:
         if len(self.calls) > MAX_LAYER_CALLS:
             del self.calls[next(iter(self.calls))]
 
-    def _data_side(self, product: Node) -> int | None:
+    def _data_side(self, product: JaxNode) -> int | None:
         """Which operand is the batch: 0, as in most libraries, or 1. None if this is only a sum within each row."""
         left, right = product.inputs
         if product.name != "dot_general":
@@ -197,7 +199,7 @@ class Tape:
         has_free_axes = len(product.inputs[1 - side].shape) > len(summed) + len(batch)
         return side if has_free_axes or len(batch) <= len(self.seeds) else None
 
-    def _adopt(self, data: Node, width: int) -> None:
+    def _adopt(self, data: JaxNode, width: int) -> None:
         """Give ids to the rows of a first layer's input, as far back as they stay the same rows."""
         rows, later, source = data.size // width, [], data
         while (earlier := _only_array_behind(source)) is not None and _has_rows(earlier, rows):
@@ -210,7 +212,7 @@ class Tape:
         for node in later:
             node.has_ids = False
 
-    def _look_for_bias(self, total: Node) -> None:
+    def _look_for_bias(self, total: JaxNode) -> None:
         """Take a sum as a layer's output, if it adds one row of weights to the layer's product."""
         for product, bias in (total.inputs, total.inputs[::-1]):
             call = unmoved(product).layer
@@ -237,7 +239,7 @@ def _inputs_of(call: LayerCall) -> int:
     return _input_width(product, 0)
 
 
-def _input_width(product: Node, side: int) -> int:
+def _input_width(product: JaxNode, side: int) -> int:
     """How many numbers of the batch a layer takes for one row."""
     assert product.operation is not None
     numbers, shape = product.operation.params["dimension_numbers"], product.inputs[side].shape
@@ -246,7 +248,7 @@ def _input_width(product: Node, side: int) -> int:
     return prod(shape) // shape[numbers.lhs_spec[0]]
 
 
-def _width_of(product: Node, side: int) -> tuple[int, bool]:
+def _width_of(product: JaxNode, side: int) -> tuple[int, bool]:
     """How many numbers a layer gives for one row, or one pixel; and whether it has several sets of weights."""
     assert product.operation is not None
     numbers, shape = product.operation.params["dimension_numbers"], product.inputs[1 - side].shape
@@ -256,12 +258,12 @@ def _width_of(product: Node, side: int) -> tuple[int, bool]:
     return prod(size for axis, size in enumerate(shape) if axis not in (*summed, *batch)), bool(batch)
 
 
-def _only_array_behind(node: Node) -> Node | None:
+def _only_array_behind(node: JaxNode) -> JaxNode | None:
     """Its one input with as many numbers, if it was only reshaped, scaled or shifted."""
     arrays = [one for one in node.inputs if one.size == node.size]
     return arrays[0] if len(arrays) == 1 and (node.is_reshape or node.name in ("add", "sub", "mul", "div")) else None
 
 
-def _has_rows(node: Node, rows: int) -> bool:
+def _has_rows(node: JaxNode, rows: int) -> bool:
     """Whether its first axes make up so many rows."""
     return any(prod(node.shape[:axis]) == rows for axis in range(len(node.shape) + 1))

@@ -16,13 +16,13 @@ from rldiag.infer.history import StepRows
 from rldiag.infer.loss_terms import ADDED, Intermediate, LossTerm, Makeup
 from rldiag.infer.rows import UNKNOWN, keys_of
 from rldiag.infer.variables import NamedArray, Variables
-from rldiag.sources.jax.bootstraps import Bootstrap, bootstrap_in, gain_of
+from rldiag.sources.jax.bootstraps import NextValuePart, bootstrap_in, gain_of
 from rldiag.sources.jax.lifting import as_recorded, evaluate, gradients
-from rldiag.sources.jax.nodes import LayerCall, Node, ancestors, since_last_layers
-from rldiag.sources.jax.regressions import Regression
+from rldiag.sources.jax.nodes import JaxNode, LayerCall, ancestors, since_last_layers
+from rldiag.sources.jax.regressions import CriticTerm
 from rldiag.sources.jax.rows import KNOWN, NO_ROW, by_row, chosen_rows
-from rldiag.sources.jax.surrogates import Surrogate
-from rldiag.sources.jax.tape import Tape
+from rldiag.sources.jax.surrogates import PolicyTerm
+from rldiag.sources.jax.tape import JaxTape
 from rldiag.sources.jax.terms import stages_of
 from rldiag.sources.jax.weights import WeightHistory
 from rldiag.sources.updates.step_log import StepLog
@@ -41,7 +41,7 @@ class JaxTargets(TargetReader):
         self,
         feed: Feed,
         log: StepLog,
-        tape: Tape,
+        tape: JaxTape,
         weights: WeightHistory,
         gives_targets: bool,
         outside: FrameType | None,
@@ -56,7 +56,7 @@ class JaxTargets(TargetReader):
 
     # The terms of one loss
 
-    def add_regression(self, regression: Regression, loss: Node, turn: int) -> tuple[LossTerm, Bootstrap | None]:
+    def add_regression(self, regression: CriticTerm, loss: JaxNode, turn: int) -> tuple[LossTerm, NextValuePart | None]:
         """Keep a critic's term, the `turn`-th of its loss. Returns it as arrays, and its bootstrap if it has one."""
         error, pushes = regression.errors[0], gradients(loss, as_recorded(*regression.errors))
         is_trained = np.any([one.ravel() for one in pushes], axis=0)
@@ -86,7 +86,7 @@ class JaxTargets(TargetReader):
             self.add(term, nodes)
         return term, bootstrap
 
-    def add_surrogate(self, surrogate: Surrogate, loss: Node, turn: int) -> LossTerm:
+    def add_surrogate(self, surrogate: PolicyTerm, loss: JaxNode, turn: int) -> LossTerm:
         """Keep a policy's term, the `turn`-th of its loss. Returns it as arrays."""
         factor, product = surrogate.factors[0], surrogate.products[0]
         is_trained = gradients(loss, as_recorded(surrogate.log_probs))[0].ravel() != 0
@@ -104,20 +104,27 @@ class JaxTargets(TargetReader):
             self.add(term, {})
         return term
 
-    def _without_padding(self, output: Node, rows: Array, is_trained: Array) -> Array:
+    def _without_padding(self, output: JaxNode, rows: Array, is_trained: Array) -> Array:
         """Leave out the rows that are masked and hold no observation, as those do that give a batch a fixed size."""
         ids = self._tape.rows.ids_of(output)
         assert ids is not None
         is_real = is_trained[rows] | self._log.observations.are_known(self._tape.rows.facts(ids.ravel()[rows]).keys)
         return rows[is_real] if is_real.any() else rows
 
-    def _note_maker(self, source: Node) -> None:
+    def _note_maker(self, source: JaxNode) -> None:
         """Take the line of the first sum that a loss's advantages or targets lead back to, for the findings on them."""
         if source.operation is not None and source.operation.name in ("add", "sub", "select_n"):
             self.rollouts.filled_at = self.rollouts.filled_at or source.location()
 
     def _term(
-        self, role: Role, turn: int, meeting: Node, output: Node, rows: Array, numbers: Array, heads: list[Node]
+        self,
+        role: Role,
+        turn: int,
+        meeting: JaxNode,
+        output: JaxNode,
+        rows: Array,
+        numbers: Array,
+        heads: list[JaxNode],
     ) -> LossTerm:
         ids = self._tape.rows.ids_of(output)
         assert ids is not None
@@ -142,8 +149,8 @@ class JaxTargets(TargetReader):
     def _read_bootstrap(
         self,
         term: LossTerm,
-        bootstrap: Bootstrap,
-        regression: Regression,
+        bootstrap: NextValuePart,
+        regression: CriticTerm,
         sign: int,
         places: Array,
         others: Array | int,
@@ -182,7 +189,7 @@ class JaxTargets(TargetReader):
         ]
         return {("recent", place): Intermediate(one.values, one.keys) for place, one in enumerate(outputs)}
 
-    def _note_fitted(self, regression: Regression, term: LossTerm) -> None:
+    def _note_fitted(self, regression: CriticTerm, term: LossTerm) -> None:
         """Note the shape of a critic's last layer, and which of its outputs is the value, if the same one always is."""
         for head in regression.heads:
             assert head.layer is not None
@@ -261,7 +268,7 @@ class JaxTargets(TargetReader):
         return self._tape.constants
 
     def _note_critic(self, head: Hashable) -> None:
-        calls = (call for call in self._tape.calls if head in ((call.checksum, column) for column in (0, GREATEST)))
+        calls = (call for call in self._tape.calls if head in ((call.checksum, 0), (call.checksum, GREATEST)))
         if not self._fitted and (call := next(calls, None)) is not None:
             self._used_critics[call.checksum] = call.output.location()
 
@@ -269,7 +276,7 @@ class JaxTargets(TargetReader):
         self._weights.is_bootstrapped = True
 
 
-def _undone(numbers: Node, changes: list[tuple[Node, Node]]) -> Array:
+def _undone(numbers: JaxNode, changes: list[tuple[JaxNode, JaxNode]]) -> Array:
     """What these numbers would be without their latest changes, as `stages_of` gives those."""
     value, results = changes[-1][1].value, [result for result, _ in changes]
     next_inputs = [numbers, *(earlier for _, earlier in changes[:-1])]  # Only shuffles lie between each and its result.

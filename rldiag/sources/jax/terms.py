@@ -3,16 +3,16 @@
 from collections.abc import Callable
 
 from rldiag.evidence.updates import Crossing
-from rldiag.sources.jax.nodes import MOVES, WRITES, Node, heads_behind, own_part, since_last_layers, unbroadcast
+from rldiag.sources.jax.nodes import MOVES, WRITES, JaxNode, heads_behind, own_part, since_last_layers, unbroadcast
 from rldiag.sources.jax.regressions import find_regressions
-from rldiag.sources.jax.rows import Rows, chosen_rows, inner_axes
+from rldiag.sources.jax.rows import RowIds, chosen_rows, inner_axes
 from rldiag.sources.jax.surrogates import find_surrogates
 
 
 class LossGraph:
     """The operations between a loss and the last layers of its networks. One that is broadcast has no terms."""
 
-    def __init__(self, loss: Node, rows: Rows, are_actions: Callable[[Node], bool]) -> None:
+    def __init__(self, loss: JaxNode, rows: RowIds, are_actions: Callable[[JaxNode], bool]) -> None:
         """`are_actions` says whether an array holds continuous actions that the env got."""
         self.loss, self.nodes, self.heads = loss, since_last_layers(loss), heads_behind(loss)
         self.batch_size = max(
@@ -25,7 +25,7 @@ class LossGraph:
         self.regressions = find_regressions([node for node in own if node not in in_densities], rows, are_actions)
 
 
-def _crossing_at(node: Node, rows: Rows) -> Crossing | None:
+def _crossing_at(node: JaxNode, rows: RowIds) -> Crossing | None:
     """Recognise an operation that broadcasts a network's rows, on one axis, against as many numbers on another."""
     if node.name not in ("add", "sub", "mul", "div") or node.layer is not None or not node.is_learned:
         return None
@@ -39,23 +39,23 @@ def _crossing_at(node: Node, rows: Rows) -> Crossing | None:
     return None
 
 
-def _sizes_of_batch(node: Node, rows: Rows) -> list[int]:
+def _sizes_of_batch(node: JaxNode, rows: RowIds) -> list[int]:
     """The lengths of the axes along which its rows lie."""
     ids = rows.ids_of(node)
     return [] if ids is None else [size for axis, size in enumerate(ids.shape) if axis not in inner_axes(ids)]
 
 
-def _as_written(operand: Node) -> Node:
+def _as_written(operand: JaxNode) -> JaxNode:
     """An operand before JAX gave it as many axes as the other has."""
     return operand.inputs[0] if operand.name == "broadcast_in_dim" and operand.shape[0] == 1 else operand
 
 
-def stages_of(numbers: Node) -> tuple[list[tuple[Node, Node]], Node]:
+def stages_of(numbers: JaxNode) -> tuple[list[tuple[JaxNode, JaxNode]], JaxNode]:
     """Go back through the shuffles of some advantages or targets, and through each scale, shift or clip of them all.
 
     Returns each such change as its result and its input, the latest first; and the operation that computed them.
     """
-    changes, node = [], numbers
+    changes, node = list[tuple[JaxNode, JaxNode]](), numbers
     while node.inputs and node.layer is None:
         arrays = [one for one in node.inputs if unbroadcast(one).size == node.size]
         if node.name in WRITES:  # Only its last row can be followed, so nothing further can be undone.

@@ -7,7 +7,7 @@ import numpy as np
 
 from rldiag.evidence.updates import Finiteness, TargetNetwork, Weight, Weights
 from rldiag.sources.jax.lifting import between, evaluate
-from rldiag.sources.jax.nodes import Node, ancestors, unmoved
+from rldiag.sources.jax.nodes import JaxNode, ancestors, unmoved
 
 # Gradients may be gathered over several losses before a step, so only this many show that no step comes.
 MIN_STILL_LOSSES = 48
@@ -15,14 +15,14 @@ MIN_SPAN = 0.1  # of the run; in a warm-up, the program may compute steps and no
 COPY_UNSEEN = "it may be copied at a longer interval, by code that rldiag doesn't read"
 
 
-class StepSign:
+class StepDirection:
     """Follows one loss's gradients into the step. `sign` is then 1 for a step down the loss, and -1 for one up."""
 
     def __init__(self) -> None:
         self.sign = 0
-        self.gradients: dict[Node, Node] = {}  # by the node of the weights, as the program had them
+        self.gradients: dict[JaxNode, JaxNode] = {}  # by the node of the weights, as the program had them
 
-    def look_at(self, total: Node) -> bool:
+    def look_at(self, total: JaxNode) -> bool:
         """Whether this sum adds a step to weights. If so, compare that with the step for the opposite gradient.
 
         Momentum is the same in both, so it can't mislead.
@@ -71,7 +71,13 @@ class WeightHistory:
     _suspect: Finiteness | None = None  # a loss or a gradient that isn't finite, whose step may yet be skipped
 
     def note_loss(
-        self, line: str | None, weights: Sequence[Node], loss: Node, gradients: Sequence[Node], step: int, update: int
+        self,
+        line: str | None,
+        weights: Sequence[JaxNode],
+        loss: JaxNode,
+        gradients: Sequence[JaxNode],
+        step: int,
+        update: int,
     ) -> None:
         checksum = hash(b"".join(one.value.tobytes() for one in weights))
         shapes = [one.shape for one in weights]
@@ -81,7 +87,9 @@ class WeightHistory:
         trained.updates = update - trained.first_update
         self._look_for_nans(line, weights, loss, gradients, step)
 
-    def note_bootstrap(self, heads: Sequence[Node], fitted: Sequence[Node], location: str | None, update: int) -> None:
+    def note_bootstrap(
+        self, heads: Sequence[JaxNode], fitted: Sequence[JaxNode], location: str | None, update: int
+    ) -> None:
         online = {head.layer.checksum for head in fitted if head.layer}
         for place, call in enumerate(head.layer for head in heads if head.layer):
             network = self._bootstraps.setdefault((location, place), Bootstrapping(call.checksum, update))
@@ -90,7 +98,7 @@ class WeightHistory:
             network.changed |= call.checksum != network.checksum
 
     def _look_for_nans(
-        self, line: str | None, weights: Sequence[Node], loss: Node, gradients: Sequence[Node], step: int
+        self, line: str | None, weights: Sequence[JaxNode], loss: JaxNode, gradients: Sequence[JaxNode], step: int
     ) -> None:
         seen = self._finiteness
         seen.looked_at += 1
@@ -139,5 +147,5 @@ class WeightHistory:
             )
 
 
-def _is_finite(node: Node) -> bool:
+def _is_finite(node: JaxNode) -> bool:
     return not node.is_float or bool(np.isfinite(node.value).all())

@@ -109,6 +109,7 @@ def expect_jax(feed: Feed) -> None:
     expect_updates(feed)
     feed.is_jax = True
     feed.expect("no loss was replayed", Loss)
+    feed.expect("in JAX, a negative rate is named as objective-reversed", OptimiserStep, applies=False)
     feed.expect("JAX keeps no gradient from one loss to the next", Accumulation, applies=False)
     of_torch = (
         Logits,

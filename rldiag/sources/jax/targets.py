@@ -31,6 +31,7 @@ from rldiag.sources.updates.targets import TargetReader
 GREATEST = -1  # as a column of a network's output
 ROUNDING_MARGIN = 2  # times the largest difference that was seen between a replay and the real call
 HALF_PRECISION_CUT = 16  # The checks allow many steps of rounding, which of a half float would hide any fault.
+CENTRED = 1e-4  # a mean, as a share of the spread
 MAX_CRITICS = 4  # that are replayed on final observations
 
 
@@ -97,7 +98,11 @@ class JaxTargets(TargetReader):
         term.predictions = surrogate.sign * term.predictions
         term.trained = is_trained[rows]
         changes, source = stages_of(factor)
-        term.earlier_stages = [_undone(factor, changes[: count + 1]).ravel()[rows] for count in range(len(changes))]
+        # Numbers that were centred, and not yet scaled, would be taken for the advantages themselves.
+        counts = [
+            count for count, (_, earlier) in enumerate(changes, 1) if count == len(changes) or not _is_centred(earlier)
+        ]
+        term.earlier_stages = [_undone(factor, changes[:count]).ravel()[rows] for count in counts]
         term.moves_weights = factor.grad
         self._note_maker(source)
         if self._gives_targets:
@@ -265,7 +270,7 @@ class JaxTargets(TargetReader):
         return bool(self._fitted or self._used_critics)
 
     def _plain_numbers(self) -> Iterable[float]:
-        return self._tape.constants
+        return [number for number in self._tape.constants if number != 1]  # JAX multiplies by 1 to make a float.
 
     def _note_critic(self, head: Hashable) -> None:
         calls = (call for call in self._tape.calls if head in ((call.checksum, 0), (call.checksum, GREATEST)))
@@ -283,3 +288,7 @@ def _undone(numbers: JaxNode, changes: list[tuple[JaxNode, JaxNode]]) -> Array:
     for result, later in zip(results[::-1], next_inputs[::-1], strict=True):
         value = evaluate(later, {result: value.reshape(result.shape)})
     return value
+
+
+def _is_centred(node: JaxNode) -> bool:
+    return bool(abs(node.numbers().mean()) < CENTRED * node.numbers().std())

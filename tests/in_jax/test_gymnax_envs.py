@@ -114,6 +114,7 @@ class WalkOfOld(Walk):
 
 
 def test_the_two_endings_of_an_env_with_one_flag_are_told_apart():
+    """The critic's one weight begins at 1, which is an observation too, and mustn't be taken for the batch."""
     env = WalkOfOld()
 
     def update(carry, key):
@@ -124,8 +125,8 @@ def test_the_two_endings_of_an_env_with_one_flag_are_told_apart():
 
         weights = carry[0]
         last, (seen, rewards, dones, following) = jax.lax.scan(act, carry[1], jax.random.split(key, 32))
-        targets = rewards + 0.9 * (1 - dones) * (jnp.cos(following) @ weights)
-        gradient = jax.grad(lambda weights: jnp.mean((jnp.cos(seen) @ weights - targets) ** 2))(weights)
+        targets = rewards + 0.9 * (1 - dones) * (following @ weights)
+        gradient = jax.grad(lambda weights: jnp.mean((seen @ weights - targets) ** 2))(weights)
         return (weights - 0.1 * gradient, last), None
 
     with rldiag.watch() as recording:

@@ -192,12 +192,16 @@ class JaxTape:
         elif left.grad != right.grad:
             side = int(left.grad)
         else:
-            latest = [NO_ROW if (ids := self.rows.ids_of(one)) is None else compact(ids).max() for one in (left, right)]
-            side = int(latest[1] > latest[0])
+            side = int(self._claim_to_rows(right) > self._claim_to_rows(left))
         assert product.operation is not None
         summed, batch = (axes[1 - side] for axes in product.operation.params["dimension_numbers"])
         has_free_axes = len(product.inputs[1 - side].shape) > len(summed) + len(batch)
         return side if has_free_axes or len(batch) <= len(self.seeds) else None
+
+    def _claim_to_rows(self, node: JaxNode) -> tuple[bool, int]:
+        """How likely it is to be a batch, as a key to compare by. A weight may equal an observation by chance."""
+        ids = self.rows.ids_of(node)
+        return (False, 0) if ids is None else (bool(compact(ids).max() >= KNOWN), compact(ids).size)
 
     def _adopt(self, data: JaxNode, width: int) -> None:
         """Give ids to the rows of a first layer's input, as far back as they stay the same rows."""

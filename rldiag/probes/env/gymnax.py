@@ -83,8 +83,8 @@ class GymnaxEnv(gym.Env[Any, Any]):
             has_key = trace.uses_key or (keeps_a_key and trace is steps)
             yield KeyUse(name, trace.draws, has_key, trace.generator, line_defining(env, name))
         fields = [name for name in _fields_of(self._params) if name != TIME_LIMIT]
+        unused = [field for field in fields if field not in steps.given | resets.given]
         for name, trace in (("step_env", steps), ("reset_env", resets)):
-            unused = [field for field in fields if field not in steps.given | resets.given]
             own = [field for field in _fields_of(self._params) if field in trace.own - trace.given]
             reads_none = trace is steps and not trace.given - {TIME_LIMIT}
             yield ParameterUse(name, fields, own, unused if reads_none else [], line_defining(env, name))

@@ -141,12 +141,8 @@ def _call(*arguments: Any, **params: Any) -> tuple[Any, ...]:
             _held_back.discard(threading.get_ident())
             see_next_calls()
         return call.launched
-    return (
-        results,
-        None,
-        None,
-        [],
-    )  # With no executable to keep, JAX comes back through Python until its cache is cleared.
+    # With no executable to keep, JAX comes back through Python until its cache is cleared.
+    return results, None, None, []
 
 
 def _infer_params(*arguments: Any) -> Any:

@@ -27,13 +27,13 @@ from rldiag.sources.jax.tape import JaxTape
 from rldiag.sources.jax.targets import JaxTargets
 from rldiag.sources.jax.terms import LossGraph
 from rldiag.sources.jax.weights import StepDirection, WeightHistory
+from rldiag.sources.objectives.matching import MIN_SHARE_OF_ACTIONS
 from rldiag.sources.updates.expectations import OF_UPDATES
 from rldiag.sources.updates.schedule import Schedule
 from rldiag.sources.updates.step_log import OF_AGENTS, StepLog
 from rldiag.sources.updates.trained_steps import TrainedStepReader
 from rldiag.sources.updates.windows import Tracing, Update, WindowedReader
 
-MIN_SHARE_OF_ACTIONS = 0.3  # the others may have been clipped on their way to the env
 MAX_AWAITED_STEPS = 8  # losses whose gradients are followed at once
 
 

@@ -38,9 +38,7 @@ class JaxTape:
         self.losses_open = 0  # gradients that are being taken, one inside another
         self.is_backward = False  # Nothing asks how a gradient was computed, so its nodes keep no inputs.
         self.rounding = 0.0  # how far a replayed output of a network was from the real one, as a share of its size
-        self.on_sum: Callable[[JaxNode], None] | None = (
-            None  # is told of each sum, while an optimiser's step is awaited
-        )
+        self.on_sum: Callable[[JaxNode], None] | None = None  # is given each sum, while an optimiser's step is awaited
         self._nodes: list[JaxNode] = []
         self._bytes = self._first_of_loss = 0
         self._links: dict[int, tuple[weakref.ref[Any], JaxNode]] = {}  # by the identity of the program's array
@@ -162,7 +160,7 @@ class JaxTape:
             return
         data, weights = product.inputs[side], product.inputs[1 - side]
         width, has_batches = _width_of(product, side)
-        if (ids := self.rows.ids_of(data)) is None and data.value.any():
+        if self.rows.ids_of(data) is None and data.value.any():
             self._adopt(data, _input_width(product, side))
         weights.ids, weights.has_ids = None, True
         if (ids := self.rows.ids_of(product)) is not None:

@@ -51,9 +51,8 @@ class JaxTargets(TargetReader):
         self._tape, self._weights = tape, weights
         self._fitted: dict[tuple[int, ...], set[int]] = {}  # by a critic's last weights' shape, the value's columns
         self._final_values: list[NetworkOutput] = []
-        self._used_critics: dict[
-            Hashable, str | None
-        ] = {}  # that advantages were made of: by checksum, each one's line
+        # The line of each critic that advantages were made of, by the checksum of its weights.
+        self._used_critics: dict[Hashable, str | None] = {}
 
     # The terms of one loss
 
@@ -72,8 +71,9 @@ class JaxTargets(TargetReader):
         term.moves_weights = any(part.grad for _, part in regression.target)
         self._note_fitted(regression, term)
         sign, whole = max(regression.target, key=lambda pair: (pair[1].is_learned, pair[1].size))
-        term.makeup = Makeup(location=stages_of(whole)[1].location() if sign > 0 and whole.inputs else None)
-        self._note_maker(stages_of(whole)[1])
+        _, source = stages_of(whole)
+        term.makeup = Makeup(location=source.location() if sign > 0 and whole.inputs else None)
+        self._note_maker(source)
         places = at_rows(np.arange(whole.size).reshape(whole.shape))
         bootstrap = bootstrap_in(whole) if whole.is_learned else None
         nodes: dict[Hashable, LayerCall | None] = {}
@@ -173,12 +173,13 @@ class JaxTargets(TargetReader):
         )
         added = sign * evaluate(whole, {node: np.zeros(node.shape)}).ravel()[places] + others
         term.intermediates[ADDED] = Intermediate(added)
-        data = [one for one in since_last_layers(whole) if not one.is_learned and one.size == whole.size]
+        behind = since_last_layers(whole)
+        data = [one for one in behind if not one.is_learned and one.size == whole.size]
         term.intermediates |= {place: Intermediate(one.numbers().ravel()[places]) for place, one in enumerate(data)}
         (slopes,) = gradients(whole, as_recorded(node), through_detach=True)
         if slopes.any() and node.size == whole.size and term.intermediates["value"].is_in_value_units:
             term.makeup.discount = sign * float(np.quantile(slopes[slopes != 0], 0.5, method="nearest"))
-        sums = [one for one in since_last_layers(whole) if one.name in ("add", "sub") and one.serial > node.serial]
+        sums = [one for one in behind if one.name in ("add", "sub") and one.serial > node.serial]
         term.makeup.adds_data = bool(added.any()) or any(part in data for one in sums for part in one.inputs)
         term.makeup.is_auxiliary = node is whole and len(regression.target) == 1
         if whole.name in ("max", "min") and len(regression.target) == 1:

@@ -15,6 +15,7 @@ from rldiag.sources.updates.targets import TargetReader
 
 # If more of the recorded steps than this repeat an observation, a row may well be of a step that wasn't recorded.
 RARE_REPEATS = 0.1
+MIN_SHARE_OF_ACTIONS = 0.3  # of an array, that the env must have got; the rest may have been clipped on the way
 SAME_ERROR = 1e-3  # relative
 UNKNOWN_STEP = "no optimiser step was seen to follow it"
 UNKNOWN_WEIGHTS = "the numbers that multiply its log-probabilities weren't recognised as advantages"

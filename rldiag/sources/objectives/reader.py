@@ -46,7 +46,6 @@ FIRST_STUDIES, MAX_STUDIES = 2, 6
 ENOUGH_ROWS = 48  # to tell which actions a loss uses
 MAX_FORMS = 16  # of loss, in a window
 MAX_LATER_RATIOS = 4  # in a window
-MIN_SHARE_OF_ACTIONS = 0.3  # the others may have been clipped on their way to the env
 
 # A term as traced, and as arrays; and the nodes of those of its intermediates that a network computed.
 ReadTerm = tuple[TracedTerm, LossTerm, dict[Hashable, Node]]
@@ -174,7 +173,7 @@ class ObjectiveReader:
         if self._actions[0] != self._log.clock and (steps := self._log.since(-1)) is not None:
             self._actions = self._log.clock, steps.actions[:, 0][steps.actions[:, 0] % 1 != 0]
         is_there = np.isin(node.numbers().reshape(-1, size)[:, 0].astype(np.float32), self._actions[1])
-        return bool(is_there.mean() >= MIN_SHARE_OF_ACTIONS)
+        return bool(is_there.mean() >= matching.MIN_SHARE_OF_ACTIONS)
 
     def _match_with_buffer(self, found: list[Found]) -> None:
         """Find a loss's advantages and targets in the rollout buffer, where the learner declares one."""

@@ -105,7 +105,7 @@ def size_in_bytes(value: Any) -> int:
 
 
 def count_leading(flags: Array) -> int:
-    """How many of these (n,) flags are true before the first false one."""
+    """Count the leading True values of a (n,) boolean array."""
     return int(np.cumprod(flags).sum())
 
 

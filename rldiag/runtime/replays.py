@@ -46,7 +46,7 @@ class CallReplay:
         self._is_discarded = False  # the loss at hand
 
     def run(self, jaxpr: Any, arguments: Sequence[Any], site: CallSite) -> list[JaxNode] | None:
-        """Returns the nodes of the call's results; None if it stopped early."""
+        """Replay a compiled call, and return the nodes of its results; None if the replay stopped early."""
         tape, program = self._reader.tape, program_of(jaxpr)
         self._has_steps = "step" in program.marks
         tape.cut_if_full()

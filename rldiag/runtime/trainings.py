@@ -44,7 +44,7 @@ class CompiledTraining:
                 learner.feed.remark(ONLY_THE_START.format(learner.log.steps))
 
     def _new_snapshots(self, call: CompiledCall) -> Snapshots:
-        """Time limits are looked out for in the envs that were learned from, unless one was seen already."""
+        """Set up snapshots of the training: regular ones, and some near a time limit unless one was seen already."""
         targets, envs = self._reader.targets, {site: self._reader.gymnax.at(*site) for site in self._steps}
         sites = [site for site, one in envs.items() if one and one.history.columns[0] in targets.rollouts.columns]
         steps = max((self._steps[site] for site in sites), default=0)

@@ -91,7 +91,7 @@ class GymnaxEnv(gym.Env[Any, Any]):
 
 
 def stand_in_for(subject: Any) -> GymnaxEnv:
-    """Make one, named after the env, of an env or of the pair that `gymnax.make` returns."""
+    """Wrap a gymnax env, or the pair that `gymnax.make` returns, as a Gymnasium env with the same class name."""
     env, params = subject if isinstance(subject, tuple) else (subject, subject.default_params)
     core = type(kinds.gymnax_core(env))
     members = {name: pointing_at(getattr(core, f"{name}_env"), getattr(GymnaxEnv, name)) for name in ("reset", "step")}

@@ -117,7 +117,7 @@ class StandIn(gym.Env[Any, Any]):
 
 
 def pointing_at(theirs: Any, ours: Callable[..., Any]) -> Callable[..., Any]:
-    """Our method, as one whose line is that of theirs."""
+    """Wrap our method, so that a finding on it points at the line of the user's method."""
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         return ours(self, *args, **kwargs)

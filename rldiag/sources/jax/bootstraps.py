@@ -48,7 +48,7 @@ def bootstrap_in(target: JaxNode) -> NextValuePart | None:
 
 
 def _unscaled(node: JaxNode) -> JaxNode:
-    """What it was before it was reshaped, repeated or multiplied by a plain number."""
+    """Go back from a next value through reshapes, broadcasts and factors such as gamma, to the bare value."""
     while node.layer is None and len(learned := [one for one in node.inputs if one.is_learned]) == 1:
         if not (node.is_reshape or node.name in ("mul", "neg", "broadcast_in_dim")):
             break
@@ -57,7 +57,7 @@ def _unscaled(node: JaxNode) -> JaxNode:
 
 
 def gain_of(node: JaxNode, heads: Sequence[JaxNode]) -> float:
-    """How far its numbers move, on average, when each of these outputs moves by 1."""
+    """Measure how far an array moves, on average, when each of these network outputs moves by 1."""
     return sum(one.sum() for one in gradients(node, as_recorded(*heads), through_detach=True)) / node.size
 
 

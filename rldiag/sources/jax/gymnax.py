@@ -66,7 +66,7 @@ class GymnaxSteps:
 
     @property
     def steps_to_time_limit(self) -> int:
-        """Until the first among the envs whose last step was recorded; 0 if there are none."""
+        """The steps left until some recorded env reaches its time limit; 0 if none is known."""
         return min((envs.steps_left for envs in self._envs.values() if envs.steps_left), default=0)
 
     def reset(self, mark: JaxOperation, operands: Sequence[JaxNode], site: CallSite) -> list[JaxNode]:

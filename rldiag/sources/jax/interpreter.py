@@ -121,7 +121,7 @@ def _constant(literal: Any, site: CallSite) -> JaxNode:
 
 
 def _either(is_new: Any, new: JaxNode, old: JaxNode) -> JaxNode:
-    """A leaf with the new numbers where the first axes say so, and the old ones elsewhere."""
+    """Merge the states of a vmapped while loop: `new` where `is_new` is true, and `old` elsewhere."""
     chosen = is_new.reshape(is_new.shape + (1,) * (len(new.shape) - is_new.ndim))
     where = np.where if isinstance(new.value, np.ndarray) else jnp.where
     return JaxNode(where(chosen, new.value, old.value), new.site)

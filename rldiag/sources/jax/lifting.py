@@ -22,7 +22,7 @@ class Instruction(NamedTuple):
 
 
 def between(starts: Sequence[JaxNode], output: JaxNode) -> list[JaxNode]:
-    """The nodes that were made from these, and that go into the output; in the order of their making."""
+    """List the arrays on the paths from `starts` to `output`, earliest first."""
     earliest, reached = min((start.serial for start in starts), default=output.serial), set(starts)
     found = []
     for node in ancestors([output], lambda node: node.serial > earliest and node not in reached):
@@ -68,7 +68,7 @@ def as_recorded(*nodes: JaxNode) -> dict[JaxNode, Array]:
 
 @lru_cache(maxsize=64)
 def _gradient_function(instructions: tuple[Instruction, ...], output: int, through_detach: bool) -> Callable[..., Any]:
-    """Compiled once for each form of loss, whatever its numbers."""
+    """Build the jitted gradient of these instructions. It is compiled once for each form of loss."""
 
     def total(varied: list[Any], fixed: list[Any]) -> Any:
         values = [*varied, *fixed]

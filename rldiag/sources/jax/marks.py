@@ -69,7 +69,7 @@ def _marked(kind: Kind, operands: Sequence[Any], label: EnvLabel | None = None) 
 
 
 def _marked_tree(kind: Kind, tree: Any) -> Any:
-    """The same tree, with its arrays of floats marked together."""
+    """Pass a pytree's float arrays through one mark, and return the pytree."""
     leaves, structure = jax.tree.flatten(tree)
     places = [place for place, leaf in enumerate(leaves) if _holds_floats(leaf)]
     for place, leaf in zip(places, _marked(kind, [leaves[at] for at in places]) if places else (), strict=True):

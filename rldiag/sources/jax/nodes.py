@@ -66,7 +66,7 @@ class JaxNode:
 
     @property
     def name(self) -> str:
-        """Its operation's; "" for a leaf."""
+        """The name of the JAX primitive that computed this array; empty for a leaf."""
         return self.operation.name if self.operation is not None and self.inputs else ""
 
     @property
@@ -83,12 +83,12 @@ class JaxNode:
 
     @property
     def is_reshape(self) -> bool:
-        """Whether it has just its input's numbers, in the same order."""
+        """Whether this array holds just its input's numbers, in the same order."""
         name = self.name
         return name in RESHAPES or (name in ("broadcast_in_dim", "slice") and self.inputs[0].size == self.size)
 
     def location(self) -> str | None:
-        """The user's line that made it."""
+        """The line of the user's code that computed this array."""
         return (self.operation and self.operation.line) or self.site.location()
 
     def numbers(self) -> Array:
@@ -127,7 +127,7 @@ def is_float(dtype: Any) -> bool:
 
 
 def ancestors(nodes: Iterable[JaxNode], goes_past: Callable[[JaxNode], bool] = lambda _: True) -> list[JaxNode]:
-    """These nodes and what they were made from, in the order of their making. The walk stops where it is told to."""
+    """List these arrays and all they were computed from, earliest first, stopping where `goes_past` is false."""
     found = set(waiting := list(nodes))
     while waiting:
         if goes_past(node := waiting.pop()):
@@ -137,38 +137,38 @@ def ancestors(nodes: Iterable[JaxNode], goes_past: Callable[[JaxNode], bool] = l
 
 
 def since_last_layers(*nodes: JaxNode) -> list[JaxNode]:
-    """These nodes and what they were made from, as far back as the last layers, and as the data that joins those."""
+    """List the arrays behind these, back to the networks' output layers and to the data combined with them."""
     return ancestors(nodes, lambda node: node.layer is None and (node.is_learned or node.grad))
 
 
 def own_part(*nodes: JaxNode) -> list[JaxNode]:
-    """As `since_last_layers`; but of nodes with a gradient, only as far as that goes, and so not into their data."""
+    """List the arrays behind these, back to the output layers. If all carry a gradient, follow only that."""
     if not all(node.grad for node in nodes):
         return since_last_layers(*nodes)
     return ancestors(nodes, lambda node: node.layer is None and node.grad)
 
 
 def heads_behind(*nodes: JaxNode) -> list[JaxNode]:
-    """The outputs of the last layers that these were made from."""
+    """Find the network outputs (heads) that these arrays were computed from."""
     return [node for node in own_part(*nodes) if node.layer is not None]
 
 
 def unmoved(node: JaxNode) -> JaxNode:
-    """What it was before it was reshaped, transposed or cast."""
+    """Go back through reshapes, transposes and casts, and return the array that they began with."""
     while node.layer is None and (node.is_reshape or node.name == "transpose"):
         node = node.inputs[0]
     return node
 
 
 def unbroadcast(node: JaxNode) -> JaxNode:
-    """What it was before it was reshaped, cast or repeated."""
+    """Go back through reshapes, casts and broadcasts, and return the array that they began with."""
     while (node := unmoved(node)).name == "broadcast_in_dim":
         node = node.inputs[0]
     return node
 
 
 def base_of_square(node: JaxNode) -> JaxNode | None:
-    """The node whose square this one is, if it is one."""
+    """Return x if this array was computed as x squared; else None."""
     if node.operation is None:
         return None
     is_power = node.name == "integer_pow" and node.operation.params["y"] == 2

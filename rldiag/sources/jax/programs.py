@@ -69,7 +69,7 @@ class JaxOperation:
 
     @cached_property
     def lines(self) -> tuple[str, ...]:
-        """The user's that were running as it was traced, since its jit began; the innermost first."""
+        """The user's lines that were on the stack when this operation was traced, the innermost first."""
         traceback = self.equation.source_info.traceback
         frames = (frame for frame in (traceback.frames if traceback else ()) if is_users_file(frame.file_name))
         return tuple(line_in_words(frame.file_name, frame.line_num) for frame in frames)
@@ -80,7 +80,7 @@ class JaxOperation:
 
     @cached_property
     def line_in_loss(self) -> str | None:
-        """The outermost of the user's below `jax.grad`, if that was running: the loss's own line."""
+        """The line in the user's loss function that led to this operation; None outside `jax.grad`."""
         traceback, line = self.equation.source_info.traceback, None
         for frame in traceback.frames if traceback else ():
             if frame.function_name.endswith("value_and_grad_f"):
@@ -168,7 +168,7 @@ class CallSite:
         return self._operation.line or self._caller.location()
 
     def line_in_loss(self) -> str | None:
-        """The line of a loss at which these calls begin, if they do in one."""
+        """The line in the user's loss function that led to this call; None outside a loss."""
         if self._caller is None or self._operation is None:
             return None
         return self._caller.line_in_loss() or self._operation.line_in_loss
@@ -195,14 +195,14 @@ class JaxProgram:
 
     @cached_property
     def names(self) -> set[str]:
-        """Of its primitives, at any depth."""
+        """The names of the primitives in this jaxpr, and in all that it calls."""
         return {
             name for one in self.operations for name in (one.name, *(name for part in one.inner for name in part.names))
         }
 
     @cached_property
     def marks(self) -> set[str]:
-        """The kinds of its marks, at any depth."""
+        """The kinds of marks, such as "step" or "loss", in this jaxpr and in all that it calls."""
         return {one.params["kind"] for one in self.walk() if one.name == MARK} if MARK in self.names else set()
 
     @cached_property
@@ -274,7 +274,7 @@ def on_host(value: Any, dtype: Any = None) -> Any:
 
 
 def _jaxs_primitives() -> set[Any]:
-    """Those that JAX's own modules define. More come as a program imports more of it."""
+    """Collect the primitives that JAX's own modules define. More come as a program imports more of JAX."""
     modules = [module for name, module in list(sys.modules.items()) if name.startswith("jax._src")]
     return _primitives_in(tuple(modules))
 

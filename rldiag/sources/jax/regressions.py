@@ -30,7 +30,7 @@ class CriticTerm:
 def find_regressions(
     nodes: Sequence[JaxNode], rows: RowIds, are_actions: Callable[[JaxNode], bool]
 ) -> list[CriticTerm]:
-    """Those among a loss's nodes. `are_actions` says whether an array holds continuous actions that the env got."""
+    """Find a loss's critic terms. `are_actions` says whether an array holds continuous actions that the env got."""
     found: list[CriticTerm] = []
     for node in nodes:
         error = base_of_square(node) or (node.inputs[0] if node.name == "abs" else None)
@@ -69,7 +69,7 @@ def _regression_of(error: JaxNode, rows: RowIds) -> CriticTerm | None:
 
 
 def _is_drawn_around(sample: JaxNode, mean: JaxNode, rows: RowIds) -> bool:
-    """Whether one array was made from the other's own output, for the same rows."""
+    """Whether `sample` comes from the same network output and rows as `mean`, as a sampled action does."""
     if not sample.grad or set(heads_behind(sample)).isdisjoint(heads_behind(mean)):
         return False
     first, second = map(rows.ids_of, (sample, mean))
@@ -77,7 +77,7 @@ def _is_drawn_around(sample: JaxNode, mean: JaxNode, rows: RowIds) -> bool:
 
 
 def _unscaled(node: JaxNode) -> JaxNode:
-    """What an error was before it was reshaped, scaled or masked."""
+    """Go back from a critic's error through reshapes, factors and masks, to the bare difference."""
     while node.layer is None and len(learned := [one for one in node.inputs if one.grad]) == 1:
         is_scaled = node.name in ("mul", "neg", "select_n") or (node.name == "div" and learned[0] is node.inputs[0])
         if not (node.is_reshape or is_scaled) or learned[0].size != node.size:

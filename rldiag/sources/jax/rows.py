@@ -114,7 +114,7 @@ def _spread(ids: Array, shape: tuple[int, ...], width: int) -> Array:
 
 
 def compact(ids: Array) -> Array:
-    """The same ids, with a size of 1 on each axis along which they are only repeated."""
+    """Shrink an array of row ids to size 1 on each axis along which it is only broadcast."""
     return ids[tuple(slice(None) if stride else slice(1) for stride in ids.strides)] if ids.ndim else ids
 
 

@@ -37,7 +37,7 @@ class PolicyTerm:
 
 
 def find_surrogates(nodes: Sequence[JaxNode], rows: RowIds) -> list[PolicyTerm]:
-    """Those among a loss's nodes, which come in the order of their making."""
+    """Find a loss's policy-gradient terms. `nodes` are the loss's arrays, earliest first."""
     found: dict[JaxNode, PolicyTerm] = {}
     weighted: set[JaxNode] = set()  # A later factor is a mask, or a sample's weight.
     for node in nodes:
@@ -56,7 +56,7 @@ def find_surrogates(nodes: Sequence[JaxNode], rows: RowIds) -> list[PolicyTerm]:
 
 
 def _may_be_advantages(factor: JaxNode, product: JaxNode) -> bool:
-    """Whether it has a number of its own for each row, and is no mask."""
+    """Whether a product's factor could be advantages: one number for each row, and not a 0/1 mask."""
     is_constant = factor.operation is None and not factor.shape
     return unbroadcast(factor).size == product.size and not is_constant and not np.isin(factor.value, (0, 1)).all()
 
@@ -112,7 +112,7 @@ def _gaussians_square(density: JaxNode, own: set[JaxNode]) -> JaxNode | None:
 
 
 def _squares_a_distance(node: JaxNode) -> bool:
-    """Whether it is the square of a difference, which may have been scaled. A variance is a square too."""
+    """Whether an array is ((a - b) / scale)², as in a Gaussian's density, and not a plain square like a variance."""
     base = base_of_square(node)
     while base is not None and base.layer is None and (base.is_reshape or base.name in ("div", "mul", "neg")):
         base = next((one for one in base.inputs if unmoved(one).name in ("add", "sub")), base.inputs[0])

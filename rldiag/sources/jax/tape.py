@@ -197,7 +197,7 @@ class JaxTape:
         return side if has_free_axes or len(batch) <= len(self.seeds) else None
 
     def _claim_to_rows(self, node: JaxNode) -> tuple[bool, int]:
-        """How likely it is to be a batch, as a key to compare by. A weight may equal an observation by chance."""
+        """Rank a matrix product's operand by how likely it is to be the batch, and not the weights."""
         ids = self.rows.ids_of(node)
         return (False, 0) if ids is None else (bool(compact(ids).max() >= KNOWN), compact(ids).size)
 
@@ -227,7 +227,7 @@ class JaxTape:
 
 
 def _of_first_seed(ids: Array, seeds: tuple[int, ...]) -> Array:
-    """The same ids, with none for any seed but the first. The seeds' axes come first."""
+    """Keep the row ids of the first seed of a vmapped training, and blank the rest. Seed axes come first."""
     first, kept = (0,) * len(seeds), np.full((*seeds, *ids.shape[len(seeds) :]), NO_ROW, np.int32)
     kept[first] = ids[first]
     return kept
@@ -261,11 +261,11 @@ def _width_of(product: JaxNode, side: int) -> tuple[int, bool]:
 
 
 def _only_array_behind(node: JaxNode) -> JaxNode | None:
-    """Its one input with as many numbers, if it was only reshaped, scaled or shifted."""
+    """Return an array's input, if the operation only reshaped, scaled or shifted that; else None."""
     arrays = [one for one in node.inputs if one.size == node.size]
     return arrays[0] if len(arrays) == 1 and (node.is_reshape or node.name in ("add", "sub", "mul", "div")) else None
 
 
 def _has_rows(node: JaxNode, rows: int) -> bool:
-    """Whether its first axes make up so many rows."""
+    """Whether an array can be read as a batch of `rows` rows: its leading axes multiply to that count."""
     return any(prod(node.shape[:axis]) == rows for axis in range(len(node.shape) + 1))

@@ -208,7 +208,7 @@ class JaxTargets(TargetReader):
     # The critics' values
 
     def _outputs(self, call: LayerCall) -> Iterator[NetworkOutput]:
-        """One for each column of a layer's output that may be a value."""
+        """Yield each column of a layer's output that may be a critic's value."""
         is_fitted = call.weights.shape in self._fitted
         ids = self._tape.rows.ids_of(call.output) if is_fitted or call.width == 1 else None
         if ids is None or ids.max() == NO_ROW or (outputs := by_row(call.output.numbers(), ids)).shape[1] != call.width:
@@ -248,7 +248,7 @@ class JaxTargets(TargetReader):
         yield NetworkOutput((call.checksum, 0), call.clock, call.version, keys_of(observations), np.concatenate(found))
 
     def _search_variables(self, largest: int) -> Variables:
-        """Beside the program's own variables, there are the outputs of its scans, which have no names."""
+        """Copy the program's arrays, and also the outputs of its scans, which have no names."""
         variables, seeds = super()._search_variables(largest), self._tape.seeds
         envs = max((history.envs for history in self._log.histories), default=1)
         for node in self._tape.stacks:
@@ -283,7 +283,7 @@ class JaxTargets(TargetReader):
 
 
 def _undone(numbers: JaxNode, changes: list[tuple[JaxNode, JaxNode]]) -> Array:
-    """What these numbers would be without their latest changes, as `stages_of` gives those."""
+    """Recompute advantages without their latest changes, such as normalisation, which `stages_of` lists."""
     value, results = changes[-1][1].value, [result for result, _ in changes]
     next_inputs = [numbers, *(earlier for _, earlier in changes[:-1])]  # Only shuffles lie between each and its result.
     for result, later in zip(results[::-1], next_inputs[::-1], strict=True):

@@ -60,7 +60,7 @@ class Scored:
         return tensors
 
     def free_nodes(self, since_pass: int = 0) -> Iterator[Node]:
-        """Yield the loss's tensors that could hold log-probabilities not yet found, the earliest first."""
+        """Yield the loss's tensors, earliest first, that are not known log-probabilities or computed from those."""
         taken = {*self.forms, *self.graph.after(*self.forms)}
         free = [node for node in self.graph.nodes if node.grad and node not in taken and node.version >= since_pass]
         yield from sorted(free, key=lambda node: node.version)

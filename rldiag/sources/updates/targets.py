@@ -77,11 +77,11 @@ class TargetReader(ABC):
 
     @abstractmethod
     def _note_critic(self, head: Hashable) -> None:
-        """Note that advantages were made of this head's outputs."""
+        """Record a network's output as a critic's value, since the advantages were computed from it."""
 
     @abstractmethod
     def _note_bootstrap(self, node: Any) -> None:
-        """Note that targets bootstrap from this node."""
+        """Record that TD targets bootstrap from this array, so the network behind it is a target network."""
 
     def _search_variables(self, largest: int) -> Variables:
         """Copy the program's arrays of at most so many numbers."""

@@ -95,6 +95,11 @@ class Learner:
     def _count_of_updates(self) -> int:
         return 0 if self.reader is None else self.reader.count
 
+    @property
+    def _may_learn_in_jax(self) -> bool:
+        """Whether its last update was made in JAX, or it has made none yet."""
+        return self.reader is self.jax or not self._count_of_updates
+
     # Env steps
 
     def before_step(self, watched: WatchedEnv, env: Any) -> Role:
@@ -145,7 +150,7 @@ class Learner:
         if self.updates is not None:
             self.updates.set_tracing(wanted and self.reader is self.updates)
         if self.jax is not None:
-            self.jax.set_tracing(wanted and (self.reader is self.jax or not self._count_of_updates))
+            self.jax.set_tracing(wanted and self._may_learn_in_jax)
 
     def wants_endings(self, watched: WatchedEnv) -> bool:
         """Whether anything would read the final observations and returns of the step to come."""
@@ -189,7 +194,7 @@ class Learner:
         history = self.log.add(watched, step)
         if self.updates is not None and self.reader is self.updates:
             self.updates.after_recorded_step(history, step)
-        if self.jax is not None and (self.reader is self.jax or not self._count_of_updates):
+        if self.jax is not None and self._may_learn_in_jax:
             self.jax.after_recorded_step(history, step)
 
     def _read_weights(self) -> None:

@@ -224,11 +224,9 @@ class JaxTargets(TargetReader):
         self._final_values = []
         acting = (call for call in self._tape.calls if not call.is_in_loss and call.output.inputs and call.width == 1)
         calls = {call.checksum: call for call in acting if call.version == self._tape.version}
-        for history in self._log.histories:
-            if history.finals and history.last_acted_on is not None and history.columns[0] in steps.column:
-                observations = np.stack([history.last_acted_on, *history.finals])
-                for call in list(calls.values())[:MAX_CRITICS]:
-                    self._final_values += self._replayed(call, observations)
+        for observations in map(np.stack, self._final_observations(steps)):
+            for call in list(calls.values())[:MAX_CRITICS]:
+                self._final_values += self._replayed(call, observations)
 
     def _replayed(self, call: LayerCall, observations: Array) -> Iterator[NetworkOutput]:
         """What a critic would have given for (B, D) observations, had they stood in place of those that it got."""

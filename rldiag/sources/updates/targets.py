@@ -1,12 +1,13 @@
 """Read each update's loss terms, as a rollout's or as sampled transitions, and say which of them were explained."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
+from rldiag.evidence.arrays import Array
 from rldiag.evidence.coverage import Coverage, RolloutCoverage, TermLabel
 from rldiag.evidence.feed import Feed
 from rldiag.evidence.health import Discounting
@@ -82,6 +83,12 @@ class TargetReader(ABC):
     @abstractmethod
     def _note_bootstrap(self, node: Any) -> None:
         """Record that TD targets bootstrap from this array, so the network behind it is a target network."""
+
+    def _final_observations(self, steps: StepRows) -> Iterator[list[Array]]:
+        """For each env of these steps that ended an episode, yield its last acted-on observation and its final ones."""
+        for history in self._log.histories:
+            if history.finals and history.last_acted_on is not None and history.columns[0] in steps.column:
+                yield [history.last_acted_on, *history.finals]
 
     def _search_variables(self, largest: int) -> Variables:
         """Copy the program's arrays of at most so many numbers."""

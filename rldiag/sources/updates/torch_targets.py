@@ -51,10 +51,9 @@ class TorchTargets(TargetReader):
     def _value_final_observations(self, steps: StepRows) -> None:
         if self._log.observations.has_forms:  # The critic takes a form of the program's own, and not the raw one.
             return
-        for history in self._log.histories:
-            if history.finals and history.last_acted_on is not None and history.columns[0] in steps.column:
-                with unseen():
-                    self._final_values += self.values.replay_on([history.last_acted_on, *history.finals])
+        for observations in self._final_observations(steps):
+            with unseen():
+                self._final_values += self.values.replay_on(observations)
 
     def _search_variables(self, largest: int) -> Variables:
         with unseen():
